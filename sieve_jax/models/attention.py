@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from sieve_jax.models.layers import costly, einsum
+from sieve_jax.models.layers import costly_residual, einsum
 
 _MASKED = -1e30
 
@@ -91,7 +91,7 @@ def _causal_forward(q: Array, k: Array, v: Array) -> tuple[Array, tuple[Array, .
         return attend_blocks(q_i, _query_index(i, q_i, block), lambda j: (k[j], v[j]), block)
 
     out, log_mass = jax.lax.map(one, (jnp.arange(len(q)), q))
-    out, log_mass = costly(out), costly(log_mass)
+    out, log_mass = costly_residual(out), costly_residual(log_mass)
     return out, (q, k, v, out, log_mass)
 
 

@@ -34,9 +34,20 @@ def from_storage(x: Array) -> Array:
     return x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x
 
 
+@jax.custom_jvp
 def costly(x: Array) -> Array:
     """Marks an activation that the backward pass keeps, memory permitting, rather than recompute."""
-    return checkpoint_name(x, COSTLY)
+    return costly_residual(x)
+
+
+def costly_residual(x: Array) -> Array:
+    """`costly` for the forward half of a custom VJP, which is itself never differentiated."""
+    stored = x.view(storage_dtype(x.dtype, jax.default_backend()))
+    return from_storage(checkpoint_name(stored, COSTLY))
+
+
+# What is kept may be integers, which have no gradient, so the tangent goes around it.
+costly.defjvp(lambda primals, tangents: (costly_residual(*primals), *tangents))
 
 
 def einsum(subscripts: str, a: Array, b: Array) -> Array:

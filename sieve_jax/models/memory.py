@@ -15,11 +15,11 @@ from sieve_jax.models.spec import DecoderSpec
 CACHE_SHARE = 0.45
 _CPU_CACHE_BYTES = 2**30
 # What a backward pass keeps, by the most projection outputs that a micro-batch may have for it.
-_KEEP_UP_TO = {"all": 2**26, "costly": 2**30}
+_KEEP_UP_TO = {"all": 2**26, "costly": 2**31}
 
 
 def activations_kept(spec: DecoderSpec, tokens: int) -> str:
-    """The decoder's `keep` for a data shard's micro-batch: as much as about 4 GiB holds."""
+    """The decoder's `keep` for a data shard's micro-batch: what about 4 GiB holds in bfloat16."""
     outputs = tokens * spec.layers * sum(size for _, size in projection_shapes(spec).values())
     return next((keep for keep, most in _KEEP_UP_TO.items() if outputs <= most), "inputs")
 

@@ -40,10 +40,24 @@ class _Blocks(nnx.Module):
         q, k, v = jnp.split(qkv, 3, axis=2)
         if angles is not None:
             q, k = rotate(q, angles), rotate(k, angles)
-        scores = einsum("bqhe,bkhe->bhqk", q, k) * q.shape[-1] ** -0.5
-        weights = jax.nn.softmax(jnp.where(real[:, None, None], scores, -1e30)).astype(x.dtype)
-        x += self.out(einsum("bhqk,bkhe->bqhe", weights, v).astype(x.dtype).reshape(x.shape))
+        x += self.out(_attend(q, k, v, real).reshape(x.shape))
         return x + self.fc2(jax.nn.gelu(self.fc1(self.norm2(x)), approximate=True))
+
+
+def _attend(q: Array, k: Array, v: Array, real: Array) -> Float[Array, "B P H E"]:
+    """Each patch attends to every real one. A CPU takes a head at a time, which fits its cache."""
+
+    def head(q: Array, k: Array, v: Array) -> Array:
+        scores = einsum("bqe,bke->bqk", q, k) * q.shape[-1] ** -0.5
+        weights = jax.nn.softmax(jnp.where(real[:, None], scores, -1e30)).astype(v.dtype)
+        return einsum("bqk,bke->bqe", weights, v).astype(v.dtype)
+
+    def in_turn(*heads: Array) -> Array:
+        return jax.lax.map(lambda qkv: head(*qkv), heads)
+
+    heads = (jnp.moveaxis(x, 2, 0) for x in (q, k, v))
+    attended = jax.lax.platform_dependent(*heads, cpu=in_turn, default=jax.vmap(head))
+    return jnp.moveaxis(attended, 0, 2)
 
 
 def _run_blocks(

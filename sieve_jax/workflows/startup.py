@@ -24,6 +24,7 @@ def start(
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     _keep_freed_memory()
+    _use_whole_vectors()
     _import_without_torch()
     import jax
 
@@ -64,6 +65,11 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def _use_whole_vectors() -> None:
+    """XLA's CPU code uses half of an AVX-512 register unless told. Of two flags, the later wins."""
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_prefer_vector_width=512 {os.environ.get('XLA_FLAGS', '')}"
 
 
 def _import_without_torch() -> None:
