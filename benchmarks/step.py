@@ -5,7 +5,8 @@
 Every side has the same weights in bfloat16, the same rank-32 adapter and the same tokens: replies
 are fixed, and each side still runs a decode step for every token of them. Each side is a process.
 `usual` generates from the whole chat every turn; `tuned` keeps its cache and its image features.
-With --peers= ours runs alone, as for comparing --reads or --examples.
+With --peers= ours runs alone. --rollout_only times our rollout alone, to compare --reads or
+--examples.
 """
 
 import concurrent.futures
@@ -28,9 +29,9 @@ flags.DEFINE_enum("transcript", "full", ["full", "compact"], "The transcript's f
 flags.DEFINE_list("peers", ["usual", "tuned"], "Any of usual, tuned.", **_FLAGS)
 flags.DEFINE_integer("reads", None, "Reads a rollout, of which 3 in 8 are visual.", 2, 24, **_FLAGS)
 flags.DEFINE_integer("examples", 1, "Groups in the step. Peers take one.", 1, **_FLAGS)
+flags.DEFINE_bool("rollout_only", False, "No peers, verifier or update.", **_FLAGS)
 flags.register_validator("peers", lambda p: set(p) <= {"usual", "tuned"}, **_FLAGS)
 
-_PHASES = ("rollout", "verify", "update")
 _AGREEMENT = 0.1  # Mean gap of log-probs in nats, and relative gap of the gradient's norm.
 
 
@@ -59,10 +60,12 @@ def main() -> int:
     group, reads, slots = (4, 3, 4) if given.quick else (8, 8, 10)
     case = {"group": group, "reads": given.reads or reads, "slots": slots}
     case |= {"transcript": given.transcript, "examples": given.examples}
+    case |= {"rollout_only": given.rollout_only}
+    names = [] if given.rollout_only else given.peers
     with tempfile.TemporaryDirectory() as folder:
         ours = _in_child("ours", case, Path(folder))
         work = ours.pop("work")
-        peers = {name: _in_child(name, work, Path(folder)) for name in given.peers}
+        peers = {name: _in_child(name, work, Path(folder)) for name in names}
 
     logps = ours.pop("logps")
     for side in (ours, *peers.values()):
@@ -84,7 +87,7 @@ def _describe(found: dict[str, Any]) -> str:
         return f"{name:<16}" + "".join(f"{value:>9.1f}{unit}" for value in values.values())
 
     ours = found["sides"]["ours"]
-    lines = [" " * 16 + "".join(f"{phase:>10}" for phase in (*_PHASES, "step"))]
+    lines = [" " * 16 + "".join(f"{phase:>10}" for phase in ours["seconds"])]
     for name, side in found["sides"].items():
         lines.append(f"{line(name, side['seconds'], 's')}   peak {side['peak_gib']:.1f} GiB")
     for name, ratios in found["speedup"].items():
@@ -92,7 +95,8 @@ def _describe(found: dict[str, Any]) -> str:
         lines.append(
             f"{line(f'against {name}', ratios, 'x')}   {gaps.format(**found['sides'][name])}"
         )
-    shares = {phase: 100 * ours["share_of_peak"][phase] for phase in _PHASES}
+    shares = {phase: 100 * share for phase, share in ours["share_of_peak"].items()}
+    lines.append(line("TFLOP needed", {phase: n / 1e12 for phase, n in ours["flops"].items()}, " "))
     lines.append(f"{line('share of peak', shares, '%')}   of {ours['peak_gflops']:.0f} GFLOP/s")
     lines.append(
         "Rows have {tokens:.0f} tokens. Compiling took {compile:.0f} s before the step, and "

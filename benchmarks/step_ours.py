@@ -98,55 +98,56 @@ def _step(model: Model, config: ConfigDict, case: dict[str, Any], seed: int) -> 
         example = _example(case["slots"], 1000 * (2 * index + seed))
         scripts |= {Episode(example): _script(case, rollout) for rollout in range(case["group"])}
     episodes, learner, encoded = list(scripts), grpo_learner(model, config), model.images.encoded
-    clock = [time.perf_counter()]
-
+    started = time.perf_counter()
     policy = _Scripted(model, sharding.replicas(model.mesh)[0], rules)
     policy.scripts = scripts
     play(episodes, policy, rules)
-    clock.append(time.perf_counter())
+    seconds = {"rollout": time.perf_counter() - started}
+
+    assert all(episode.package == scripts[episode] for episode in episodes), "The context is full."
+    chats = [episode.transcript for episode in episodes if episode.transcript]
+    shared = (len(chats) - case["examples"]) * _flops(model, chats[0].generated[0])
+    towers = (model.images.encoded - encoded) * _tower_flops(model)
+    whole = sum(_flops(model, len(chat.tokens), len(chat.generated)) for chat in chats)
+    flops = {"rollout": whole - shared + towers}
+    found = {
+        "seconds": seconds,
+        "flops": flops,
+        "tokens": float(np.mean([len(chat.tokens) for chat in chats])),
+        "prefilled": policy.sampler.prefilled,
+        "logps": [chat.sampled_logps for chat in chats[: case["group"]]],
+        "work": None,
+    }
+    if case["rollout_only"]:
+        return found
+
+    started = time.perf_counter()
     cases = [Case.of(episode.example, episode.package) for episode in episodes]
     verify(model, cases, rules)
-    clock.append(time.perf_counter())
-    chats = [episode.transcript for episode in episodes if episode.transcript]
+    judged = time.perf_counter()
     rows = {i: rollout_row(chat, (i,), 1 - 1.5 * (i % 2)) for i, chat in enumerate(chats)}
     metrics = update(learner, rows, list(rows), model.adapters, config.grpo)
     jax.block_until_ready(learner.trained)
-    clock.append(time.perf_counter())
+    seconds |= {"verify": judged - started, "update": time.perf_counter() - judged}
 
-    assert all(episode.package == scripts[episode] for episode in episodes), "The context is full."
-    questions, lengths = (
-        [_question(model, c, rules).tokens for c in cases],
-        [len(c.tokens) for c in chats],
+    questions = [_question(model, c, rules).tokens for c in cases]
+    flops["verify"] = sum(_flops(model, len(question), 1) for question in questions)
+    # The backward pass has one product for each of a frozen layer's, and two for attention's.
+    flops["update"] = sum(
+        2 * _flops(model, len(chat.tokens), len(chat.generated), attention=1.5) for chat in chats
     )
-    shared = (len(chats) - case["examples"]) * _flops(model, chats[0].generated[0])
-    towers = (model.images.encoded - encoded) * _tower_flops(model)
     rollouts = [
         {**_plain(chat.tokens), "generated": chat.generated, "advantage": row.extras["advantage"]}
         for chat, row in zip(chats, rows.values(), strict=True)
     ]
-    return {
-        "seconds": dict(zip(("rollout", "verify", "update"), np.diff(clock).tolist(), strict=True)),
-        "flops": {
-            "rollout": sum(_flops(model, n, _REPLY_TOKENS * (case["reads"] + 1)) for n in lengths)
-            - shared
-            + towers,
-            "verify": sum(_flops(model, len(question), 1) for question in questions),
-            # The backward pass has one product for each of a frozen layer's, and two for attention's.
-            "update": sum(
-                2 * _flops(model, len(c.tokens), len(c.generated), attention=1.5) for c in chats
-            ),
-        },
-        "tokens": float(np.mean(lengths)),
-        "grad_norm": float(metrics["grad_norm"]),
-        "logps": [chat.sampled_logps for chat in chats[: case["group"]]],
-        "work": {
-            "model": config.agent.model,
-            "rollouts": rollouts[: case["group"]],
-            "questions": [_plain(question) for question in questions[: case["group"]]],
-            "reply_tokens": _REPLY_TOKENS,
-            "sayable": model.chat.sayable,
-        },
+    work = {
+        "model": config.agent.model,
+        "rollouts": rollouts[: case["group"]],
+        "questions": [_plain(question) for question in questions[: case["group"]]],
+        "reply_tokens": _REPLY_TOKENS,
+        "sayable": model.chat.sayable,
     }
+    return found | {"grad_norm": float(metrics["grad_norm"]), "work": work}
 
 
 def _example(slots: int, seed: int) -> Example:
