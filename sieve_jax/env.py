@@ -81,10 +81,7 @@ def reset(space: EvidenceSpace) -> State:
 
 def legal_reads(state: State, space: EvidenceSpace, limits: Limits) -> Bool[Array, "S C"]:
     """The cells that the next action may read."""
-    unread = jnp.logical_and(space.available, ~state.read)
-    within_budget = state.reads < limits.reads
-    within_image_cap = state.images + space.images <= limits.images
-    return unread & within_budget & within_image_cap & ~state.done
+    return _legal(state, limits, space.available, state.read, space.images)
 
 
 def step(state: State, action: Int[ArrayLike, ""], space: EvidenceSpace, limits: Limits) -> State:
@@ -100,8 +97,9 @@ def step(state: State, action: Int[ArrayLike, ""], space: EvidenceSpace, limits:
             .get(mode="fill", fill_value=0, wrap_negative_indices=False)
         )
 
-    legal = asked(legal_reads(state, space, limits))
-    reads, images = state.reads + legal, state.images + legal * asked(space.images)
+    repeated, new_images = asked(state.place) > 0, asked(space.images)
+    legal = _legal(state, limits, asked(space.available), repeated, new_images)
+    reads, images = state.reads + legal, state.images + legal * new_images
     rules: list[tuple[ArrayLike, ArrayLike]] = [
         (state.done, state.ending),
         (legal & (reads >= limits.reads), Ending.BUDGET),
@@ -109,11 +107,12 @@ def step(state: State, action: Int[ArrayLike, ""], space: EvidenceSpace, limits:
         (action == STOP, Ending.STOP),
         (action == OVERFLOW, Ending.OVERFLOW),
         (action == MALFORMED, Ending.MALFORMED),
-        (asked(state.read), Ending.REPEAT),
+        (repeated, Ending.REPEAT),
     ]
     ending = jnp.select([when for when, _ in rules], [then for _, then in rules], Ending.ILLEGAL)
-    taken = legal & (_cells(state) == action)
-    place = jnp.where(taken, reads.astype(state.place.dtype), state.place)
+    taken = jnp.where(legal, action.astype(jnp.int32), state.place.size)
+    place = jnp.ravel(state.place).at[taken].set(reads.astype(state.place.dtype), mode="drop")
+    place = place.reshape(state.place.shape)
     return State(place, reads, images.astype(jnp.int32), ending.astype(jnp.int32))
 
 
@@ -132,6 +131,16 @@ def stats(state: State, space: EvidenceSpace) -> EpisodeStats:
         forced=(state.ending == Ending.BUDGET) | (state.ending == Ending.OVERFLOW),
         order=jnp.full(1 + state.place.size, -1).at[state.place].set(_cells(state))[1:],
     )
+
+
+def _legal(
+    state: State, limits: Limits, available: ArrayLike, read: Array, images: ArrayLike
+) -> Array:
+    """Whether a cell may be read, for one cell or for all."""
+    unread = jnp.logical_and(available, ~read)
+    within_budget = state.reads < limits.reads
+    within_image_cap = state.images + images <= limits.images
+    return unread & within_budget & within_image_cap & ~state.done
 
 
 def _cells(state: State) -> Int[Array, "S C"]:

@@ -7,6 +7,7 @@ from sieve_jax.errors import UserError
 from sieve_jax.models import kernels
 from sieve_jax.models.attention import blockwise
 from sieve_jax.models.buckets import length_bucket
+from sieve_jax.models.layers import COSTLY, costly
 
 
 @pytest.mark.parametrize("tokens", [16, 48])
@@ -22,6 +23,22 @@ def test_blockwise_equals_dense_attention_and_so_do_its_gradients(tokens):
     dense = jax.jit(lambda: results(lambda *x: jax.nn.dot_product_attention(*x, is_causal=True)))()
     for found, expected in zip(ours, dense, strict=True):
         np.testing.assert_allclose(found, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_costly_product_is_kept_for_the_backward_pass_and_its_gradient_is_unchanged(dtype):
+    rng = np.random.default_rng(0)
+    x, weight = (jnp.asarray(rng.normal(size=shape), dtype) for shape in [(1, 16, 2, 8), (8, 8)])
+
+    def loss(x, mark=costly):
+        y = mark(x @ weight)
+        return jnp.square(blockwise(y, y, y, block=16)).sum()
+
+    kept = jax.checkpoint(loss, policy=jax.checkpoint_policies.save_only_these_names(COSTLY))
+    ours, plain = jax.grad(kept), jax.grad(lambda x: loss(x, mark=lambda y: y))
+    products = [str(jax.make_jaxpr(f)(x)).count("dot_general") for f in (ours, plain)]
+    assert products[0] == products[1]
+    np.testing.assert_allclose(np.float32(ours(x)), np.float32(plain(x)), rtol=0.02, atol=0.05)
 
 
 def test_the_tpu_kernel_agrees_when_interpreted(qwen):
