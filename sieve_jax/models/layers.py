@@ -47,7 +47,7 @@ def costly_residual(x: Array) -> Array:
 
 
 # What is kept may be integers, which have no gradient, so the tangent goes around it.
-costly.defjvp(lambda primals, tangents: (costly_residual(*primals), *tangents))
+costly.defjvp(lambda primals, tangents: (costly_residual(primals[0]), tangents[0]))
 
 
 def einsum(subscripts: str, a: Array, b: Array) -> Array:
