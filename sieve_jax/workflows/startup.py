@@ -68,8 +68,10 @@ def _keep_freed_memory() -> None:
 
 
 def _use_whole_vectors() -> None:
-    """XLA's CPU code uses half of an AVX-512 register unless told. Of two flags, the later wins."""
-    os.environ["XLA_FLAGS"] = f"--xla_cpu_prefer_vector_width=512 {os.environ.get('XLA_FLAGS', '')}"
+    """XLA's CPU code uses half of an AVX-512 register unless told."""
+    given = os.environ.get("XLA_FLAGS", "")
+    if "--xla_cpu_prefer_vector_width" not in given:
+        os.environ["XLA_FLAGS"] = f"--xla_cpu_prefer_vector_width=512 {given}"
 
 
 def _import_without_torch() -> None:
