@@ -1,17 +1,18 @@
-"""One GRPO step of SmolVLM-256M: ours, beside transformers + PEFT.
+"""One GRPO step on one device: ours, beside transformers + PEFT.
 
     python benchmarks/step.py [--json] [--quick] [--transcript=compact] [--peers=tuned]
+    python benchmarks/step.py --config=fakesv --random_weights --rehearse --peers_python=PYTHON
 
-Every side has the same weights in bfloat16, the same rank-32 adapter and the same tokens: replies
-are fixed, and each side still runs a decode step for every token of them. Each side is a process.
+The models are those of --config, by default smol's. Every side has the same weights in bfloat16,
+the same rank-32 adapter and the same tokens: replies are fixed, and each side still runs a decode
+step for every token of them. Each side is a process.
 `usual` generates from the whole chat every turn; `tuned` keeps its cache and its image features.
 With --peers= ours runs alone. --rollout_only times our rollout alone, to compare --reads or
 --examples.
 """
 
-import concurrent.futures
-import multiprocessing
-import resource
+import pickle
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -21,8 +22,11 @@ import numpy as np
 from absl import flags
 
 from sieve_jax.configs.flags import Command
+from sieve_jax.errors import AlreadyReported, UserError
+from sieve_jax.models.hub import model_spec
 
-command = Command(__doc__)
+command = Command(__doc__, shared=["config"])
+command.flags.set_default("config", "smol")
 _FLAGS: dict = {"flag_values": command.flags}
 flags.DEFINE_bool("quick", False, "4 rollouts of 3 reads on 4 slots, not 8 of 8 on 10.", **_FLAGS)
 flags.DEFINE_enum("transcript", "full", ["full", "compact"], "The transcript's form.", **_FLAGS)
@@ -30,42 +34,67 @@ flags.DEFINE_list("peers", ["usual", "tuned"], "Any of usual, tuned.", **_FLAGS)
 flags.DEFINE_integer("reads", None, "Reads a rollout, of which 3 in 8 are visual.", 2, 24, **_FLAGS)
 flags.DEFINE_integer("examples", 1, "Groups in the step. Peers take one.", 1, **_FLAGS)
 flags.DEFINE_bool("rollout_only", False, "No peers, verifier or update.", **_FLAGS)
+flags.DEFINE_bool("random_weights", False, "For Qwen3-VL: download nothing.", **_FLAGS)
+flags.DEFINE_bool("rehearse", False, "Each side runs the step once untimed, for a GPU.", **_FLAGS)
+flags.DEFINE_bool("recompute", False, "Peers recompute activations, to fit memory.", **_FLAGS)
+flags.DEFINE_string("peers_python", sys.executable, "The Python that has torch and PEFT.", **_FLAGS)
 flags.register_validator("peers", lambda p: set(p) <= {"usual", "tuned"}, **_FLAGS)
 
 _AGREEMENT = 0.1  # Mean gap of log-probs in nats, and relative gap of the gradient's norm.
 
 
-def _side(name: str, *arguments: Any) -> dict[str, Any]:
-    if name == "ours":
-        from step_ours import measure
+def _call(python: str, function: str, *arguments: Any) -> tuple[Any, int]:
+    """What `module.function` returns in a new process, and that process's peak memory in bytes."""
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(pickle.dumps(arguments))
+        child = [python, str(Path(__file__).with_name("step_child.py")), function, file.name]
+        status = subprocess.run(child, stdout=2, check=False).returncode
+        if status < 0:
+            raise UserError(f"{function} was ended by signal {-status}. Did memory run out?")
+        if status:
+            raise AlreadyReported
+        return pickle.load(file)
 
-        found = measure(*arguments)
-    else:
-        from step_peers import measure as measure_peer
 
-        found = measure_peer(name, *arguments)
-    return found | {"peak_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
-
-
-def _in_child(name: str, *arguments: Any) -> dict[str, Any]:
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-        found = pool.submit(_side, name, *arguments).result()
+def _side(name: str, python: str, function: str, *arguments: Any) -> dict[str, Any]:
+    found, host_bytes = _call(python, function, *arguments)
     print(f"{name}:", *(f"{k} {s:.1f} s" for k, s in found["seconds"].items()), file=sys.stderr)
+    found["peak_gib"] = (found.pop("device_peak_bytes") or host_bytes) / 2**30
     return found
 
 
+def _use_random_weights(config: Any, folder: Path) -> None:
+    from step_work import write_stand_in
+
+    from sieve_jax.agent.protocol import Rules
+    from sieve_jax.models.stand_ins import RELEASED
+
+    for role in (config.agent, config.verifier):
+        if role.model not in RELEASED:
+            raise UserError(f"--random_weights knows {', '.join(RELEASED)}; not {role.model}.")
+        place = folder / role.model
+        if not place.exists():
+            write_stand_in(place, role.model, Rules.from_config(config))
+            _call(command.flags.peers_python, "step_peers.write_random_weights", str(place))
+        role.model = str(place)
+
+
 def main() -> int:
-    given = command.flags
+    given, config = command.flags, command.config()
     group, reads, slots = (4, 3, 4) if given.quick else (8, 8, 10)
     case = {"group": group, "reads": given.reads or reads, "slots": slots}
-    case |= {"transcript": given.transcript, "examples": given.examples}
-    case |= {"rollout_only": given.rollout_only}
+    case |= {"agent": config.agent.model, "verifier": config.verifier.model}
+    for name in "transcript examples rollout_only random_weights rehearse recompute".split():  # noqa: SIM905
+        case[name] = given[name].value
     names = [] if given.rollout_only else given.peers
     with tempfile.TemporaryDirectory() as folder:
-        ours = _in_child("ours", case, Path(folder))
-        work = ours.pop("work")
-        peers = {name: _in_child(name, work, Path(folder)) for name in names}
+        if given.random_weights:
+            _use_random_weights(config, Path(folder))
+        for role in (config.agent, config.verifier):
+            model_spec(role.model)
+        ours = _side("ours", sys.executable, "step_ours.measure", case, config.to_dict(), folder)
+        work = case | ours.pop("work")
+        peers = {n: _side(n, given.peers_python, "step_peers.measure", n, work) for n in names}
 
     logps = ours.pop("logps")
     for side in (ours, *peers.values()):
@@ -98,10 +127,13 @@ def _describe(found: dict[str, Any]) -> str:
     shares = {phase: 100 * share for phase, share in ours["share_of_peak"].items()}
     lines.append(line("TFLOP needed", {phase: n / 1e12 for phase, n in ours["flops"].items()}, " "))
     lines.append(f"{line('share of peak', shares, '%')}   of {ours['peak_gflops']:.0f} GFLOP/s")
-    lines.append(
+    notes = [
+        "Decoding took {decoding[seconds]:.1f} s, at {decoding[share_of_bound]:.0%} of the "
+        "bandwidth bound ({decoding[peak_gb_a_second]:.0f} GB/s). The device is {device}.",
         "Rows have {tokens:.0f} tokens. Compiling took {compile:.0f} s before the step, and "
-        "{compile_while_timed:.0f} s within it.".format(**ours)
-    )
+        "{compile_while_timed:.0f} s within it.",
+    ]
+    lines += [note.format(**ours) for note in notes]
     return "\n".join(lines)
 
 

@@ -1,40 +1,42 @@
-"""The transformers + PEFT sides of `step.py`.
+"""The transformers + PEFT sides of `step.py`. They need neither JAX nor SIEVE-JAX.
 
 Both are handed token ids and resized pixels, so neither pays for tokenising or for JPEG, as ours
-does. Neither recomputes activations.
+does. Neither recomputes activations unless asked to.
 """
 
-import io
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import peft
 import torch
 import transformers
-from PIL import Image
+from step_families import FAMILIES, Picture
 
-Row = dict[str, Any]  # `ids`; `images`, as (start, JPEG); a rollout's `generated` and `advantage`.
+Row = dict[str, Any]  # `ids`; `images`, as (start, picture); a rollout's `generated`, `advantage`.
 
 
 class Usual:
     """As multi-turn trainers use the libraries: every call is given whole chats and their pixels."""
 
-    def __init__(self, work: dict[str, Any], adapter: Path) -> None:
-        base = transformers.AutoModelForImageTextToText.from_pretrained(
-            work["model"], dtype=torch.bfloat16
-        )
-        self.model = peft.PeftModel.from_pretrained(base, adapter, is_trainable=True)
-        self.reply, self.banned = work["reply_tokens"], ~torch.tensor(work["sayable"])
-        processor = transformers.Idefics3ImageProcessorPil.from_pretrained(work["model"])
-        self.pixels = {
-            jpeg: processor(
-                [Image.open(io.BytesIO(jpeg))], do_image_splitting=False, return_tensors="pt"
-            ).pixel_values[0, 0]
-            for jpeg in {jpeg for row in work["rollouts"] for _, jpeg in row["images"]}
-        }
+    def __init__(self, role: dict[str, str], work: dict[str, Any]) -> None:
+        self.device = torch.device(work["device"])
+        self.base = transformers.AutoModelForImageTextToText.from_pretrained(
+            role["model"], dtype=torch.bfloat16
+        ).to(self.device)
+        self.family = FAMILIES[self.base.config.model_type](self.base.model, role["model"])
+        if work["recompute"]:
+            self.family.decoder.activation_checkpointing_enable()
+            self.family.decoder.disable_input_require_grads()
+        self.model = peft.PeftModel.from_pretrained(self.base, role["adapter"], is_trainable=True)
+        self.reply, self.banned = work["reply_tokens"], ~self.tensor(work["sayable"])
+        pictures = {picture for row in work["rollouts"] for _, picture in row["images"]}
+        self.pixels = {picture: self.family.resize(picture) for picture in pictures}
+
+    def forget(self) -> None:
+        """Drops what the last step left."""
+        self.model.zero_grad()
 
     def turn(self, rows: list[Row], starts: list[int]) -> torch.Tensor:
         """The log-probs of the replies that begin at `starts`, a decode step for each token."""
@@ -62,17 +64,17 @@ class Usual:
         return self.model(**self.inputs([row], [len(row["ids"])]), use_cache=False).logits[0, at]
 
     def inputs(self, rows: list[Row], stops: list[int]) -> dict[str, torch.Tensor]:
-        ids, mask = padded([row["ids"][:stop] for row, stop in zip(rows, stops, strict=True)])
-        pixels = [
-            torch.stack([self.pixels[jpeg] for start, jpeg in row["images"] if start < stop])
-            for row, stop in zip(rows, stops, strict=True)
-        ]
-        batch = torch.nn.utils.rnn.pad_sequence(pixels, batch_first=True)
-        return {"input_ids": ids, "attention_mask": mask, "pixel_values": batch}
+        pairs = list(zip(rows, stops, strict=True))
+        ids, mask = padded([self.tensor(row["ids"][:stop]) for row, stop in pairs])
+        images = [[self.pixels[p] for p in pictures_of(row, 0, stop)] for row, stop in pairs]
+        return {"input_ids": ids, "attention_mask": mask, **self.family.image_inputs(ids, images)}
 
     def script(self, rows: list[Row], starts: list[int]) -> torch.Tensor:
         pairs = zip(rows, starts, strict=True)
-        return torch.tensor([row["ids"][start : start + self.reply] for row, start in pairs])
+        return self.tensor([row["ids"][start : start + self.reply] for row, start in pairs])
+
+    def tensor(self, values: list[Any]) -> torch.Tensor:
+        return torch.tensor(values, device=self.device)
 
     def logps(self, logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         logp = logits.float().masked_fill(self.banned, -torch.inf).log_softmax(-1)
@@ -83,64 +85,77 @@ class Tuned(Usual):
     """One cache for all turns, turn 1 read once, each image encoded once, logits only where needed,
     and attention in whichever precision is faster on this machine."""
 
-    def __init__(self, work: dict[str, Any], adapter: Path) -> None:
-        super().__init__(work, adapter)
-        self.base = self.model.get_base_model()
-        self.features: dict[bytes, torch.Tensor] = {}
-        self.cache = transformers.DynamicCache()
-        self.mask = torch.ones(len(work["rollouts"]), 0, dtype=torch.long)
-        self.filled = [0] * len(work["rollouts"])
-        torch.nn.functional.scaled_dot_product_attention = _fastest_attention()
+    def forget(self) -> None:
+        super().forget()
+        self.features: dict[Picture, torch.Tensor] = {}
+        self.placed: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.cache, self.filled = transformers.DynamicCache(), list[int]()
 
     def turn(self, rows: list[Row], starts: list[int]) -> torch.Tensor:
-        if not any(self.filled):
-            self.hidden(self.embed(rows[0], 0, starts[0] - 1)[None], cache=self.cache)
+        if not self.filled:
+            self.hidden(self.embed(rows[:1], [0], [starts[0] - 1])[0], cache=self.cache)
             self.cache.batch_repeat_interleave(len(rows))
-            self.mask = torch.ones(len(rows), starts[0] - 1, dtype=torch.long)
+            self.mask = torch.ones(len(rows), starts[0] - 1, dtype=torch.long, device=self.device)
             self.filled = [starts[0] - 1] * len(rows)
-        pieces = [self.embed(*piece) for piece in zip(rows, self.filled, starts, strict=True)]
-        embedded, mask = padded(pieces)
         found = []
-        for token in self.script(rows, starts).T:
-            self.mask = torch.cat([self.mask, mask], 1)
-            positions = (self.mask.cumsum(1) - 1)[:, -mask.shape[1] :]
-            cached = {"attention_mask": self.mask, "position_ids": positions, "cache": self.cache}
-            logits = self.base.lm_head(self.hidden(embedded, **cached)[:, -1])
+        for step, token in enumerate(self.script(rows, starts).T):
+            stops = [start + step for start in starts]
+            inputs, mask = self.embed(rows, self.filled, stops)
+            self.mask, self.filled = torch.cat([self.mask, mask], 1), stops
+            hidden = self.hidden(inputs, attention_mask=self.mask, cache=self.cache)
+            logits = self.base.lm_head(hidden[:, -1])
             torch.multinomial(logits.float().softmax(-1), 1)
             found.append(self.logps(logits, token))
-            embedded, mask = self.base.get_input_embeddings()(token[:, None]), mask[:, -1:]
-        self.filled = [start + self.reply - 1 for start in starts]
         return torch.stack(found, 1)
 
     def verify(self, rows: list[Row]) -> None:
         for row in rows:
-            self.logits(row, torch.tensor([-1]))
+            self.logits(row, self.tensor([-1]))
 
     def logits(self, row: Row, at: torch.Tensor) -> torch.Tensor:
-        hidden = self.hidden(self.embed(row, 0, len(row["ids"]))[None], use_cache=False)
+        hidden = self.hidden(self.embed([row], [0], [len(row["ids"])])[0], use_cache=False)
         return self.base.lm_head(hidden[0, at])
 
-    def hidden(self, embedded: torch.Tensor, **options: Any) -> torch.Tensor:
-        return self.base.model.text_model(inputs_embeds=embedded, **options).last_hidden_state
+    def hidden(self, inputs: dict[str, Any], **options: Any) -> torch.Tensor:
+        return self.family.decoder(**inputs, **options).last_hidden_state
 
     @torch.no_grad()
-    def embed(self, row: Row, start: int, stop: int) -> torch.Tensor:
-        embedded = self.base.get_input_embeddings()(torch.tensor(row["ids"][start:stop]))
-        for at, jpeg in row["images"]:
-            if start <= at < stop:
-                if jpeg not in self.features:
-                    found = self.base.model.get_image_features(self.pixels[jpeg][None, None])
-                    self.features[jpeg] = found.pooler_output[0]
-                embedded[at - start :][: len(self.features[jpeg])] = self.features[jpeg]
-        return embedded
+    def embed(
+        self, rows: list[Row], starts: list[int], stops: list[int]
+    ) -> tuple[dict[str, Any], torch.Tensor]:
+        """The decoder's inputs for a span of each row, and their attention mask."""
+        spans = list(zip(rows, starts, stops, strict=True))
+        ids, mask = padded([self.place(row)[0][start:stop] for row, start, stop in spans])
+        positions, _ = padded([self.place(row)[1][start:stop] for row, start, stop in spans])
+        embedded, shown, deeper = self.base.get_input_embeddings()(ids), None, None
+        if features := [self.encode(picture) for span in spans for picture in pictures_of(*span)]:
+            shown = ids == self.base.config.image_token_id
+            embedded[shown], *deeper = torch.cat(features, 1).to(embedded.dtype)
+        inputs = self.family.decoder_inputs(positions, shown, deeper)
+        return inputs | {"inputs_embeds": embedded}, mask
+
+    def place(self, row: Row) -> tuple[torch.Tensor, torch.Tensor]:
+        """A row's ids and positions, on the device."""
+        if id(row) not in self.placed:
+            ids, images = self.tensor(row["ids"]), [self.pixels[p] for _, p in row["images"]]
+            self.placed[id(row)] = ids, self.family.positions(ids, images)
+        return self.placed[id(row)]
+
+    def encode(self, picture: Picture) -> torch.Tensor:
+        if picture not in self.features:
+            self.features[picture] = self.family.encode(self.pixels[picture])
+        return self.features[picture]
 
 
-def padded(rows: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
+def pictures_of(row: Row, start: int, stop: int) -> list[Picture]:
+    return [picture for at, picture in row["images"] if start <= at < stop]
+
+
+def padded(rows: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
     """The rows padded on the left, and their attention mask."""
-    pieces = [torch.as_tensor(row) for row in rows]
-    masks = [torch.ones(len(piece), dtype=torch.long) for piece in pieces]
+    masks = [row.new_ones(len(row)) for row in rows]
     pad = torch.nn.utils.rnn.pad_sequence
-    return pad(pieces, True, padding_side="left"), pad(masks, True, padding_side="left")
+    return pad(rows, True, padding_side="left"), pad(masks, True, padding_side="left")
 
 
 def _fastest_attention() -> Callable[..., torch.Tensor]:
@@ -160,27 +175,61 @@ def _fastest_attention() -> Callable[..., torch.Tensor]:
     return min((plain, widened), key=lambda attend: min(seconds(attend) for _ in range(3)))
 
 
-def measure(name: str, work: dict[str, Any], adapter: Path) -> dict[str, Any]:
-    peer, rows = {"usual": Usual, "tuned": Tuned}[name](work, adapter), work["rollouts"]
-    trained = [parameter for parameter in peer.model.parameters() if parameter.requires_grad]
-    optimiser = torch.optim.AdamW(trained, lr=5e-7, fused=True)
-    starts = np.array([row["generated"][:: peer.reply] for row in rows]).T.tolist()
+def write_random_weights(folder: str) -> None:
+    """Gives a folder the weights that its `config.json` describes, as transformers starts them."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder, max_shard_size="5GB")
 
-    clock = [time.perf_counter()]
-    peer.model.eval()
-    with torch.no_grad(), torch.autocast("cpu"):
-        logps = torch.cat([peer.turn(rows, turn) for turn in starts], 1)
-        clock.append(time.perf_counter())
-        peer.verify(work["questions"])
-        clock.append(time.perf_counter())
-    peer.model.train()
+
+def measure(name: str, work: dict[str, Any]) -> dict[str, Any]:
+    if work["device"] != "cpu" and not (work["device"] == "cuda" and torch.cuda.is_available()):
+        raise SystemExit(
+            f"error: Ours ran on {work['device']}, and this torch cannot. Give --peers_python "
+            "an environment whose torch can, or --peers= to run ours alone."
+        )
+    if name == "tuned" and work["device"] == "cpu":
+        torch.nn.functional.scaled_dot_product_attention = _fastest_attention()
+    kind = {"usual": Usual, "tuned": Tuned}[name]
+    agent = kind(work["agent"], work)
+    verifier = agent if work["verifier"] == work["agent"] else kind(work["verifier"], work)
+    if work["rehearse"]:
+        _step(agent, verifier, work, learning_rate=0)
+    found = _step(agent, verifier, work, learning_rate=5e-7)
+    return found | {"device_peak_bytes": torch.cuda.max_memory_allocated()}
+
+
+def _step(
+    agent: Usual, verifier: Usual, work: dict[str, Any], learning_rate: float
+) -> dict[str, Any]:
+    def now() -> float:
+        torch.get_device_module(agent.device).synchronize()
+        return time.perf_counter()
+
+    rows = work["rollouts"]
+    trained = [parameter for parameter in agent.model.parameters() if parameter.requires_grad]
+    optimiser = torch.optim.AdamW(trained, learning_rate, fused=True)
+    starts = np.array([row["generated"][:: agent.reply] for row in rows]).T.tolist()
+    for peer in (agent, verifier):
+        peer.forget()
+        peer.model.eval()
+
+    clock = [now()]
+    with torch.no_grad(), torch.autocast(work["device"], torch.bfloat16):
+        logps = torch.cat([agent.turn(rows, turn) for turn in starts], 1)
+        clock.append(now())
+        verifier.verify(work["questions"])
+        clock.append(now())
+    agent.model.train()
     for row in rows:
-        at = torch.tensor(row["generated"])
-        with torch.autocast("cpu"):
-            logp = peer.logps(peer.logits(row, at - 1), torch.tensor(row["ids"])[at])
+        at = agent.tensor(row["generated"])
+        with torch.autocast(work["device"], torch.bfloat16):
+            logp = agent.logps(agent.logits(row, at - 1), agent.tensor(row["ids"])[at])
         (-row["advantage"] * (logp - logp.detach()).exp().mean() / len(rows)).backward()
     norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
     optimiser.step()
-    clock.append(time.perf_counter())
+    clock.append(now())
     seconds = dict(zip(("rollout", "verify", "update"), np.diff(clock).tolist(), strict=True))
     return {"seconds": seconds, "logps": logps.tolist(), "grad_norm": float(norm)}

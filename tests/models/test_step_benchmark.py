@@ -1,0 +1,35 @@
+"""The step benchmark's sides do the same work. Its timings are not tested."""
+
+import json
+import subprocess
+import sys
+
+from support import ROOT, SMOLVLM
+from tiny_models import write_qwen
+
+
+def benchmark(*flags):
+    command = [sys.executable, str(ROOT / "benchmarks/step.py"), *flags]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_the_peers_agree_with_us_on_a_qwen_agent_and_verifier(qwen_folder, tmp_path):
+    done = benchmark(
+        *("--json", "--quick", "--transcript=compact", "--rehearse", "--recompute"),
+        f"--config.agent.model={qwen_folder}",
+        f"--config.verifier.model={write_qwen(tmp_path, tied=True)}",
+        "--config.protocol.frame_pixels=4096",
+        "--config.protocol.thumbnail_pixels=2048",
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    found = json.loads(done.stdout)
+    for peer in ("usual", "tuned"):
+        assert found["sides"][peer]["logp_gap"] < 0.015
+        assert found["sides"][peer]["gradient_gap"] < 0.02
+        assert found["speedup"][peer].keys() == {"rollout", "verify", "update", "step"}
+
+
+def test_random_weights_name_a_model_whose_shape_is_not_known():
+    done = benchmark("--random_weights")
+    assert done.returncode == 2
+    assert f"not {SMOLVLM}" in done.stderr
