@@ -27,7 +27,7 @@ class SmolVLM:
 
     def encode(self, image: Any) -> torch.Tensor:
         """[levels, tokens, width]. The first level stands in for the image tokens' embeddings."""
-        return self.model.get_image_features(image[None, None]).pooler_output
+        return self.model.get_image_features(image[None, None]).pooler_output[0][None]
 
     def positions(self, ids: torch.Tensor, images: list[Any]) -> torch.Tensor:
         """A row's, with tokens as the first axis."""

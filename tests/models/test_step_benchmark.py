@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from support import ROOT, SMOLVLM
 from tiny_models import write_qwen
 
@@ -27,6 +28,16 @@ def test_the_peers_agree_with_us_on_a_qwen_agent_and_verifier(qwen_folder, tmp_p
         assert found["sides"][peer]["logp_gap"] < 0.015
         assert found["sides"][peer]["gradient_gap"] < 0.02
         assert found["speedup"][peer].keys() == {"rollout", "verify", "update", "step"}
+
+
+@pytest.mark.slow
+def test_the_peers_agree_with_us_on_smolvlm():
+    done = benchmark("--json", "--quick", "--reads=2")
+    assert done.returncode == 0, done.stderr[-3000:]
+    sides = json.loads(done.stdout)["sides"]
+    for peer in ("usual", "tuned"):
+        assert sides[peer]["logp_gap"] < 0.04
+        assert sides[peer]["gradient_gap"] < 0.05
 
 
 def test_random_weights_name_a_model_whose_shape_is_not_known():
