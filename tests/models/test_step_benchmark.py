@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+
 from support import ROOT, SMOLVLM
 from tiny_models import write_qwen
 
@@ -44,3 +45,25 @@ def test_random_weights_name_a_model_whose_shape_is_not_known():
     done = benchmark("--random_weights")
     assert done.returncode == 2
     assert f"not {SMOLVLM}" in done.stderr
+
+
+@pytest.mark.slow
+def test_random_weights_are_the_same_on_every_side():
+    with_a_small_release = (
+        "from sieve_jax.models.stand_ins import RELEASED\n"
+        "RELEASED['Qwen/small'] = (2, 32, 64, 8, True, (2, 64, 64, [0]))\n"
+        "import step\n"
+        "step.command.run(step.main)"
+    )
+    flags = (
+        *("--json", "--quick", "--reads=2", "--transcript=compact", "--peers=tuned"),
+        *("--random_weights", "--config=fakesv"),
+        *("--config.agent.model=Qwen/small", "--config.verifier.model=Qwen/small"),
+        *("--config.protocol.frame_pixels=65536", "--config.protocol.thumbnail_pixels=65536"),
+    )
+    command = [sys.executable, "-c", with_a_small_release, *flags]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT / "benchmarks")
+    assert done.returncode == 0, done.stderr[-3000:]
+    tuned = json.loads(done.stdout)["sides"]["tuned"]
+    assert tuned["logp_gap"] < 0.015
+    assert tuned["gradient_gap"] < 0.02
