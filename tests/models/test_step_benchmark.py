@@ -15,6 +15,7 @@ def benchmark(*flags):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_peers_agree_with_us_on_a_qwen_agent_and_verifier(qwen_folder, tmp_path):
     done = benchmark(
         *("--json", "--quick", "--transcript=compact", "--rehearse", "--recompute"),
