@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from sieve_jax.agent.transcript import Transcript
-from sieve_jax.models.budget import adapter_parameters
+from sieve_jax.models.budget import adapter_parameters, cache_bytes_a_token
 from sieve_jax.models.chat import Tokens
 from sieve_jax.models.layers import einsum
 from sieve_jax.models.lora import projection_shapes
@@ -38,7 +38,7 @@ def decode_bytes(model: Model, chats: list[Transcript]) -> float:
     steps = len(chats[0].generated) * math.ceil(len(chats) / model.runtime.wave)
     weights = _dense(model) + spec.width * spec.vocabulary
     attended = sum(place for chat in chats for place in chat.generated)
-    return 2 * (steps * weights + attended * 2 * spec.layers * spec.kv_heads * spec.head_size)
+    return 2 * steps * weights + attended * cache_bytes_a_token(spec, size=2, shards=1)
 
 
 def peak_flops() -> float:
