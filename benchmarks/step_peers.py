@@ -97,15 +97,18 @@ class Tuned(Usual):
             self.cache.batch_repeat_interleave(len(rows))
             self.mask = torch.ones(len(rows), starts[0] - 1, dtype=torch.long, device=self.device)
             self.filled = [starts[0] - 1] * len(rows)
+        inputs, mask = self.embed(rows, self.filled, starts)
         found = []
-        for step, token in enumerate(self.script(rows, starts).T):
-            stops = [start + step for start in starts]
-            inputs, mask = self.embed(rows, self.filled, stops)
-            self.mask, self.filled = torch.cat([self.mask, mask], 1), stops
+        for token in self.script(rows, starts).T:
+            self.mask = torch.cat([self.mask, mask], 1)
             hidden = self.hidden(inputs, attention_mask=self.mask, cache=self.cache)
             logits = self.base.lm_head(hidden[:, -1])
             torch.multinomial(logits.float().softmax(-1), 1)
             found.append(self.logps(logits, token))
+            embedded, mask = self.base.get_input_embeddings()(token[:, None]), mask[:, -1:]
+            positions = inputs["position_ids"][..., -1:] + 1
+            inputs = {"inputs_embeds": embedded, "position_ids": positions}
+        self.filled = [start + self.reply - 1 for start in starts]
         return torch.stack(found, 1)
 
     def verify(self, rows: list[Row]) -> None:
