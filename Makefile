@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.txt --editable
 
-.PHONY: demo test test-slow test-models lint
+.PHONY: demo test test-slow test-models gpu-compiler lint
 
 demo: .venv/training
 	$(BIN)/python launch/grpo.py --config=demo
@@ -11,11 +11,18 @@ demo: .venv/training
 test: test-models
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile -m "not slow"
 
-test-slow: test-models
+test-slow: test-models gpu-compiler
 	$(BIN)/python -m pytest -m slow
 
 test-models: .venv/everything
 	$(BIN)/python tests/lay_out_models.py --tensorflow
+
+# XLA's GPU compiler, for benchmarks/gpu.py. In the environment itself, JAX would look for a card.
+gpu-compiler: .venv/training
+	version=$$($(BIN)/python -c "import jax; print(jax.__version__)"); \
+	test -d .cache/gpu/jax_cuda12_pjrt-$$version.dist-info || \
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .cache/gpu \
+		jax-cuda12-plugin==$$version jax-cuda12-pjrt==$$version nvidia-cuda-nvcc-cu12
 
 lint: .venv/everything
 	$(BIN)/ruff check .
