@@ -5,112 +5,134 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 from gpu_drive import Call, Step
 from gpu_model import Work
+from gpu_replies import KEY_TILE, Decoded
 
-from sieve_jax.models.budget import adapter_parameters, cache_bytes_a_token
+from sieve_jax.diagnostics.memory import adapter_parameters
+from sieve_jax.models.activations import activations_kept
 from sieve_jax.models.lora import projection_shapes
-from sieve_jax.models.memory import activations_kept
 from sieve_jax.models.model import Model
+from sieve_jax.sampling.cache import cache_bytes_a_token
 
 __all__ = ["counts", "typical_calls", "works"]
 
 _SCORE_BYTES = 16  # A score outside a fused kernel: float32 written and read twice, bfloat16 once.
 _BACKWARD_ATTENTION = 2.5  # Five products, against the forward pass's two.
+_HISTORY = 8192
+_PHASES = {"decode": "rollout", "_next_token": "verify", "_logps": "old_logps"}
 
 
 def typical_calls(step: Step) -> dict[str, Call]:
-    """The widest decode, the largest prefill, and the update of a row of the mean length."""
-    mean = np.mean(_lengths(step))
-    distance = {
-        "decode": lambda call: -len(call.arguments[3].token),
-        "prefill": lambda call: -call.arguments[5].size,
-        "update": lambda call: abs(call.arguments[3].generated.shape[1] - mean),
+    """The widest decode, the largest prefill with 8,192 tokens of history, and the mean update."""
+    mean, page = np.mean(_lengths(step)), step.agent.runtime.page_tokens
+
+    def prefill(call: Call) -> tuple[int, int]:
+        rows, pages = call.arguments[4].table.shape
+        return abs(pages * page - _HISTORY), -rows
+
+    return {
+        "decode": max(_named(step, "decode"), key=lambda call: len(call.arguments[3].token)),
+        "prefill": min(_named(step, "prefill"), key=prefill),
+        "update": min(_named(step, "accumulate"), key=lambda call: abs(_shape(call)[1] - mean)),
     }
-    return {name: min(_named(step, name), key=key) for name, key in distance.items()}
 
 
 def counts(step: Step) -> dict[str, float]:
-    generated = [at for episode in step.episodes for at in episode.transcript.generated]
-    replies = sum(len(episode.replies) for episode in step.episodes)
-    passes = sum((call.result[1] >= 0).sum() for call in _named(step, "decode"))
-    fetched = sum(_decoded(step, call)[2] for call in _named(step, "decode"))
-    busy: dict[int, np.ndarray] = collections.defaultdict(lambda: np.zeros(8))
-    for call in _named(step, "update"):
-        rows, length = call.arguments[3].generated.shape
-        busy[call.stretch][call.cards] += rows / 8 * _gradient_flops(step.agent, length)
+    generated = sum(len(transcript.generated) for transcript in step.transcripts)
+    decoded = Decoded(*map(sum, zip(*(c.decoded for c in step.calls if c.decoded), strict=True)))
+    busy: dict[int, np.ndarray] = collections.defaultdict(
+        lambda: np.zeros(step.agent.mesh.shape["data"])
+    )
+    for call in _named(step, "accumulate"):
+        rows, length = _shape(call)
+        busy[call.stretch][call.cards] += rows * _gradient_flops(step.agent, length)
     needed = sum(_gradient_flops(step.agent, length) for length in _lengths(step))
-    shapes = {
-        (
-            c.name,
-            *((np.shape(x), str(getattr(x, "dtype", ""))) for x in jax.tree.leaves(c.arguments)),
-        )
-        for c in step.calls
-    }
     return {
         "tokens": sum(_lengths(step)),
-        "generated": len(generated),
-        "replies": replies,
-        "passes_per_token": float(passes / len(generated)),
-        "keys_fetched": float(fetched / sum(generated)),
+        "generated": generated,
+        "replies": step.replies,
+        "prefilled": sum(int(call.arguments[4].count.sum()) for call in _named(step, "prefill")),
+        "passes_per_token": decoded.row_passes / generated,
+        "keys_fetched": decoded.fetched_keys / decoded.live_keys,
         "update_padding": sum(len(cards) * cards.max() for cards in busy.values()) / needed,
         "upload_gb": step.uploaded / 1e9,
-        "programs": len(shapes) + step.small_programs,
+        "programs": len({call.variant for call in step.calls}) + step.small_programs,
     }
 
 
 def works(step: Step, audits: dict[str, Any]) -> Iterator[Work]:
-    agent, spec = step.agent, step.agent.spec.decoder
-    key_bytes, page = cache_bytes_a_token(spec, 2, 1), agent.runtime.page_tokens
-    phases = {"prefill": "rollout", "decode": "rollout", "verify": "verify", "logps": "old_logps"}
-    phase_of = {c.stretch: phases.get(c.name, c.name) for c in step.calls if c.name in phases}
+    """`audits` are of the `typical_calls`. Programs that only copy a little are left out."""
+    typical = typical_calls(step)
+    phases = {c.stretch: _PHASES[c.program.name] for c in step.calls if c.program.name in _PHASES}
     for call in step.calls:
-        found: dict[str, Any] = {}
-        if call.name == "tower":
-            tower, (rows, patches, _) = call.arguments[0].spec, call.arguments[1].pixels.shape
-            dense = 2 * tower.width * (4 * tower.width + 2 * tower.mlp)
-            found["flops"] = rows * patches * tower.layers * (dense + 4 * patches * tower.width)
-            found["other_bytes"] = rows * tower.layers * tower.heads * patches**2 * _SCORE_BYTES
-            found["frames"] = rows
-        elif call.name == "prefill":
-            index, audit = call.arguments[5], audits["prefill"]
-            turns = int(index.max()) // page + 1
-            found = _products(agent, index.size, 0, index.size * turns * page)
-            scores = index.size * turns * page * spec.heads * spec.layers * _SCORE_BYTES
-            gathered = len(index) * (turns - 1) * page * key_bytes
-            found["other_bytes"] = scores + 2 * (audit["moved_bytes"] + gathered)
-            found |= {"kernels": audit["kernels"], "host_syncs": turns * spec.layers}
-        elif call.name == "decode":
-            (passes, turns, keys), audit = _decoded(step, call), audits["decode"]
-            tokens = passes * len(call.arguments[3].token)
-            found = _products(agent, tokens, tokens, keys, passes)
-            found["key_bytes"] = keys * key_bytes
-            gathered = (keys - tokens * page) * key_bytes
-            found["other_bytes"] = 2 * (passes * audit["moved_bytes"] + gathered)
-            found |= {"kernels": passes * audit["kernels"], "host_syncs": turns * spec.layers}
-        elif call.name == "verify":
-            rows, length = call.arguments[2].tokens.shape
-            found = _products(step.verifier, rows * length, rows, rows * length**2 / 2)
-        elif call.name in ("logps", "update"):
-            rows, length = call.arguments[2 + (call.name == "update")].generated.shape
-            rows //= 8
-            found = _products(agent, rows * length, 0, rows * length**2 / 2)
-            if call.name == "update":
-                found["flops"] *= 2 + (activations_kept(spec, rows * length) == "inputs")
-                found["attention_flops"] *= 2 + _BACKWARD_ATTENTION
-                found |= {name: audits["update"][name] for name in ("kernels", "host_syncs")}
-        for card in call.cards:
-            yield Work(phase_of.get(call.stretch, "update"), call.stretch, card, **found)
+        match call.program.name:
+            case "_run_tower":
+                found = _tower(call)
+            case "prefill":
+                found = _prefill(step.agent, call, typical["prefill"], audits["prefill"])
+            case "decode":
+                found = _decode(step.agent, call, audits["decode"])
+            case "_next_token":
+                found = _whole_rows(step.verifier, *call.arguments[2].tokens.shape)
+            case "_logps":
+                found = _whole_rows(step.agent, *call.arguments[2].generated.shape)
+            case "accumulate":
+                found = _update(step, call, audits["update"])
+            case _:
+                continue
+        yield Work(phases.get(call.stretch, "update"), call.stretch, call.cards[0], **found)
 
 
-def _decoded(step: Step, call: Call) -> tuple[int, int, int]:
-    """A decode call's passes, the turns of its loop over pages, and the keys that it fetches."""
-    rows, said, page = call.arguments[3], call.result[1] >= 0, step.agent.runtime.page_tokens
-    last = np.where(said, rows.place[:, None] + np.arange(said.shape[1]), -1).max(0)
-    turns = last[last >= 0] // page + 1
-    return len(turns), int(turns.sum()), int(turns.sum()) * page * len(said)
+def _tower(call: Call) -> dict[str, Any]:
+    spec, (rows, patches, _) = call.arguments[0].spec, call.arguments[1].pixels.shape
+    dense = 2 * spec.width * (4 * spec.width + 2 * spec.mlp)
+    return {
+        "flops": rows * patches * spec.layers * (dense + 4 * patches * spec.width),
+        "other_bytes": rows * spec.layers * spec.heads * patches**2 * _SCORE_BYTES,
+        "frames": rows,
+    }
+
+
+def _prefill(model: Model, call: Call, audited: Call, audit: dict[str, int]) -> dict[str, Any]:
+    def gathered(call: Call) -> int:
+        segments = call.arguments[4]
+        keys = len(segments.runs) * segments.table.shape[1] * model.runtime.page_tokens
+        return keys * cache_bytes_a_token(model.spec.decoder, 2, 1)
+
+    tokens, (_, start, count, _) = call.arguments[3].tokens, call.arguments[4]
+    pairs = tokens.shape[1] * int((start + count + KEY_TILE)[count > 0].sum())
+    return _products(model, tokens.size, 0, pairs) | {
+        "other_bytes": 2 * (audit["moved_bytes"] - gathered(audited) + gathered(call)),
+        "kernels": audit["kernels"],
+        "host_syncs": audit["host_syncs"],
+    }
+
+
+def _decode(model: Model, call: Call, audit: dict[str, int]) -> dict[str, Any]:
+    assert call.decoded
+    passes, keys, width = call.decoded.passes, call.decoded.fetched_keys, call.arguments[5]
+    tokens = passes * width * len(call.arguments[3].token)
+    return _products(model, tokens, tokens, keys * width, passes) | {
+        "key_bytes": keys * cache_bytes_a_token(model.spec.decoder, 2, 1),
+        "other_bytes": 2 * passes * audit["moved_bytes"],
+        "kernels": passes * audit["kernels"],
+        "host_syncs": passes * (1 + audit["host_syncs"]),
+    }
+
+
+def _update(step: Step, call: Call, audit: dict[str, int]) -> dict[str, Any]:
+    rows, length = _shape(call)
+    found = _whole_rows(step.agent, rows, length)
+    kept = activations_kept(step.agent.spec.decoder, rows * length, step.limit)
+    found["flops"] *= 2 + (kept == "inputs")
+    found["attention_flops"] *= 2 + _BACKWARD_ATTENTION
+    return found | {"kernels": audit["kernels"], "host_syncs": audit["host_syncs"]}
+
+
+def _whole_rows(model: Model, rows: int, length: int) -> dict[str, Any]:
+    return _products(model, rows * length, 0, rows * length**2 / 2)
 
 
 def _products(model: Model, tokens: int, logits: int, pairs: float, passes: int = 1) -> Any:
@@ -127,13 +149,17 @@ def _products(model: Model, tokens: int, logits: int, pairs: float, passes: int 
 
 
 def _gradient_flops(model: Model, length: int) -> float:
-    forward = _products(model, length, 0, length**2 / 2)
+    forward = _whole_rows(model, 1, length)
     return 2 * forward["flops"] + (1 + _BACKWARD_ATTENTION) * forward["attention_flops"]
 
 
+def _shape(accumulate: Call) -> tuple[int, int]:
+    return accumulate.arguments[3].generated.shape
+
+
 def _lengths(step: Step) -> list[int]:
-    return [len(episode.transcript.tokens) for episode in step.episodes]
+    return [len(transcript.tokens) for transcript in step.transcripts]
 
 
 def _named(step: Step, name: str) -> list[Call]:
-    return [call for call in step.calls if call.name == name]
+    return [call for call in step.calls if call.program.name == name]

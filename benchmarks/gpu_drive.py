@@ -1,37 +1,38 @@
 """Runs the product's own GRPO step on cards that cannot run, and records every call to them.
 
-Arrays on a card are shapes. The decode loop alone really runs: on the CPU, around a stand-in for
-the decoder that knows the script.
+An array on a card is only a shape, so a few functions that touch arrays are replaced. Whatever
+decides on batches, pages, kernels or programs is the product's.
 """
 
 import contextlib
 import dataclasses
+import functools
+import math
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import gpu_workload
 import jax
-import jax.numpy as jnp
 import numpy as np
 from gpu_compiler import Card
+from gpu_replies import DECODE_LOOP, Decoded, ScriptedReplies
 from jax.sharding import Mesh, NamedSharding
 from ml_collections import ConfigDict
 
-from sieve_jax.agent import model_policy
-from sieve_jax.agent.episode import Episode
+from sieve_jax.agent.model_policy import ModelPolicy
 from sieve_jax.agent.protocol import Rules
-from sieve_jax.models import decoding, images, kernels, sampler, scoring, sharding
-from sieve_jax.models.cache import Cache
+from sieve_jax.models import images, kernels, sharding, weights
 from sieve_jax.models.chat import Chat
 from sieve_jax.models.lora import new_adapters
 from sieve_jax.models.model import Model, assemble
 from sieve_jax.models.spec import read_spec
-from sieve_jax.models.weight_names import leaf_name
-from sieve_jax.models.weights import abstract_weights
-from sieve_jax.stages import grpo_step, learner
+from sieve_jax.parallel.programs import Program
+from sieve_jax.sampling import attention
+from sieve_jax.stages.grpo_step import grpo_learner, grpo_step
+from sieve_jax.training import learner
 from sieve_jax.workflows.startup import GPU_MEMORY_FRACTION
 
 __all__ = ["Call", "Step", "drive"]
@@ -39,174 +40,172 @@ __all__ = ["Call", "Step", "drive"]
 
 @dataclasses.dataclass
 class Call:
-    name: str
-    function: Any
+    program: Program
     arguments: tuple[Any, ...]
-    stretch: int
+    variant: Any  # Equal for two calls that run the same program, on any card.
+    stretch: int  # All cards wait for each other between two stretches.
     cards: list[int]
-    result: Any = None
+    decoded: Decoded | None = None
 
     def compile(self) -> Any:
-        with mock.patch.object(jax, "default_backend", lambda: "gpu"):
-            return self.function.lower(*self.arguments).compile()
+        with _as_on_a_gpu():
+            return self.program.jitted.lower(*self.arguments).compile()
 
 
 @dataclasses.dataclass
 class Step:
-    agent: Any = None
-    verifier: Any = None
-    calls: list[Call] = dataclasses.field(default_factory=list)
-    episodes: dict[Episode, None] = dataclasses.field(default_factory=dict)
-    uploaded: int = 0
-    small_programs: int = 0
+    agent: Model
+    verifier: Model
+    transcripts: list[Any]
+    replies: int
+    calls: list[Call]
+    uploaded: int  # Bytes, from the host to any card.
+    small_programs: int  # The environment's and the reward's, which ran on the CPU.
+    limit: float  # The bytes that JAX may use of a card.
 
 
-class _Training(list):
-    examples = property(lambda self: self)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class _Oracle:
-    script: Any
-    first: Any
-
-    def __call__(self, inputs: Any, adapters: Any, attend: Any, cache: Any) -> Any:
-        at = inputs.positions[..., 0] - self.first[:, None]
-        return jnp.take_along_axis(self.script, at, 1, mode="clip"), cache
-
-    def logits(self, hidden: Any) -> Any:
-        return 100 * jax.nn.one_hot(hidden, gpu_workload.VOCABULARY)
-
-
-def drive(config: ConfigDict, cards: list[Any], card: Card) -> Step:
-    step, rules, mesh = Step(), Rules.from_config(config), sharding.make_mesh(1, cards)
-    now: dict[str, Any] = {"stretch": 0, "cards": list(range(8))}
-    scripts, compiles = {}, []
+def drive(config: ConfigDict, devices: list[Any], card: Card) -> Step:
+    """One step in which the filter keeps every group."""
     config.grpo.filter = False
+    mesh, limit = sharding.make_mesh(1, devices), GPU_MEMORY_FRACTION * card.memory
+    mock.patch.object(sharding, "memory_limit", lambda _: limit).start()  # For compiling too.
+    script = ScriptedReplies(Rules.from_config(config))
+    cards, compiled = _Cards(devices, script), list[str]()
 
-    def shaped(x: Any, placed: Any) -> Any:
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed)
+    def count(event: str, duration_secs: float, **about: Any) -> None:
+        if event.endswith("backend_compile_duration") and about["fun_name"] != DECODE_LOOP:
+            compiled.append(about["fun_name"])
 
-    def record(name: str, function: Any, answer: Callable[..., Any]) -> Any:
-        def call(*arguments: Any) -> Any:
-            leaves = jax.tree.leaves(arguments)
-            step.uploaded += sum(x.nbytes for x in leaves if isinstance(x, np.ndarray))
-            kept = jax.tree.map(
-                lambda x: shaped(x, None) if getattr(x, "nbytes", 0) > 2**18 else x, arguments
-            )
-            step.calls.append(Call(name, function, kept, now["stretch"], now["cards"]))
-            step.calls[-1].result = result = answer(*arguments)
+    with cards.standing_in(), _as_on_a_gpu():
+        agent, verifier = (_model(config, role, mesh) for role in ("agent", "verifier"))
+        training: Any = _TrainingSet(gpu_workload.examples(config.grpo.examples))
+        trainer, cards.uploaded = grpo_learner(agent, config), 0
+        jax.monitoring.register_event_duration_secs_listener(count)
+        grpo_step(0, trainer, verifier, agent.adapters, training, config)
+    played = [e.transcript for e in script.episodes], sum(len(e.replies) for e in script.episodes)
+    return Step(agent, verifier, *played, cards.calls, cards.uploaded, len(compiled), limit)
+
+
+class _TrainingSet(list):
+    @property
+    def examples(self) -> list[Any]:
+        return self
+
+
+class _Array(jax.ShapeDtypeStruct):
+    """An array on a card. The host reads it as zeros."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        return np.zeros(self.shape, self.dtype)
+
+    def __float__(self) -> float:
+        return 0.0
+
+
+class _Cards:
+    """Takes the calls that would go to the cards. Replicas take turns, rather than a thread each."""
+
+    def __init__(self, devices: list[Any], script: ScriptedReplies) -> None:
+        self.calls: list[Call] = []
+        self.uploaded = self._stretch = 0
+        self._devices, self._script, self._results = devices, script, dict[Any, Any]()
+        self._mesh = sharding.make_mesh(1, devices)
+        self._running = self._mesh
+
+    @contextlib.contextmanager
+    def standing_in(self) -> Iterator[None]:
+        patches, request = images.ImageProcessor.patches, ModelPolicy._request
+        by_size: dict[int, Any] = {}
+
+        def same_patches(processor: Any, picture: images.Picture) -> Any:
+            if picture.max_pixels not in by_size:
+                by_size[picture.max_pixels] = patches(processor, picture)
+            return by_size[picture.max_pixels]
+
+        stand_ins = [
+            (Program, "__call__", lambda *given: self._call(*given)),
+            (ModelPolicy, "_request", lambda p, e: self._script.note(request(p, e), p._chat)),
+            (images.ImageProcessor, "patches", same_patches),
+            (kernels, "kernel_error", lambda *_: 0),
+            (attention, "cached_attention_error", lambda *_: 0),
+            (learner, "optimiser_state", _optimiser_state),
+            (sharding, "put", self._put),
+            (sharding, "on_replica", _placed),
+            (sharding, "to_replica", _placed),
+            (sharding, "stack_replicas", _stacked),
+            (sharding, "ThreadPoolExecutor", lambda _: contextlib.nullcontext(self)),
+            (jax, "default_device", self._turn),
+        ]
+        with contextlib.ExitStack() as stack:
+            for owner, name, stand_in in stand_ins:
+                stack.enter_context(mock.patch.object(owner, name, stand_in))
+            yield
+
+    def map(self, work: Callable[[int], Any], replicas: Iterable[int]) -> list[Any]:
+        self._stretch += 1
+        done = list(map(work, replicas))
+        self._stretch += 1
+        return done
+
+    @contextlib.contextmanager
+    def _turn(self, device: Any) -> Iterator[None]:
+        self._running = sharding.replicas(self._mesh)[self._devices.index(device)]
+        yield
+        self._running = self._mesh
+
+    def _put(self, tree: Any, placed: NamedSharding) -> Any:
+        self.uploaded += sum(x.nbytes for x in jax.tree.leaves(tree)) * placed.num_devices
+        return jax.tree.map(lambda x: _Array(x.shape, x.dtype, sharding=placed), tree)
+
+    def _call(self, program: Program, *arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        self.uploaded += sum(x.nbytes for x in leaves if isinstance(x, np.ndarray))
+        made = program.name == "zeros" and program._function.__closure__
+        shapes = tuple(map(_what_compiles, [*leaves, *(cell.cell_contents for cell in made or ())]))
+        variant = program.name, structure, shapes
+        if variant not in self._results:
+            self._results[variant] = program.jitted.trace(*arguments).out_info
+        cards = [self._devices.index(device) for device in self._running.devices.flat]
+        self.calls.append(call := Call(program, arguments, variant, self._stretch, cards))
+        everywhere = sharding.replicated(self._running)
+        result = jax.tree.map(
+            lambda x: _Array(x.shape, x.dtype, sharding=everywhere), self._results[variant]
+        )
+        if program.name != "decode":
             return result
+        replies, call.decoded = self._script.decode(*arguments[2:])
+        return result[0], replies
 
-        return call
 
-    def map_replicas(work: Any, items: Sequence[Any], mesh: Mesh) -> list[Any]:
-        now["stretch"] += 1
-        found: list[Any] = [None] * len(items)
-        for i, replica in enumerate(sharding.replicas(mesh)[: len(items)]):
-            now["cards"] = [i]
-            found[i::8] = work(replica, list(items[i::8]))
-        now.update(stretch=now["stretch"] + 1, cards=list(range(8)))
-        return found
+def _what_compiles(x: Any) -> Any:
+    """An argument as far as it shapes the program."""
+    if hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, np.dtype):
+        return x.shape, x.dtype
+    return x if isinstance(x, tuple | np.dtype) else type(x)
 
-    real_decode, real_request = decoding.decode, model_policy.ModelPolicy._request
 
-    def request(policy: Any, episode: Episode) -> Any:
-        made = real_request(policy, episode)
-        first = np.float32(np.random.default_rng([*made.seed, len(made.prompt)]).random())
-        reply = step.agent.chat.reply(gpu_workload.scripted_reply(episode, rules))
-        scripts[len(made.prompt) - 1, first], step.episodes[episode] = reply, None
-        return made
+def _placed(tree: Any, replica: Mesh) -> Any:
+    everywhere = sharding.replicated(replica)
+    return jax.tree.map(lambda x: _Array(x.shape, x.dtype, sharding=everywhere), tree)
 
-    def decode(_: Any, __: Any, cache: Any, rows: Any, sayable: Any, *rest: Any) -> Any:
-        script = np.zeros(rows.uniforms.shape, np.int32)
-        for row, key in enumerate(zip(rows.place, rows.uniforms[:, 0], strict=True)):
-            script[row, : len(scripts.get(key, ()))] = scripts.get(key, ())
-        oracle, sayable = _Oracle(script, rows.position), sayable[: gpu_workload.VOCABULARY]
-        return cache, *jax.device_get(real_decode(oracle, {}, None, rows, sayable, *rest)[1:])
 
-    def from_replicas(blocks: Any, mesh: Mesh) -> Any:
-        step.uploaded += sum(x.nbytes for x in jax.tree.leaves(blocks))
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(
-                (8 * len(x), *x.shape[1:]), x.dtype, sharding=sharding.by_row(mesh)
-            ),
-            blocks[0],
-        )
+def _stacked(trees: list[Any], mesh: Mesh) -> Any:
+    def stack(x: Any) -> _Array:
+        return _Array((len(trees) * len(x), *x.shape[1:]), x.dtype, sharding=sharding.by_row(mesh))
 
-    def tower(tower: Any, patches: Any) -> Any:
-        return np.zeros((len(patches.pixels), patches.pixels.shape[1] // 4, 1, 1), jnp.bfloat16)
+    return jax.tree.map(stack, trees[0])
 
-    def inputs(model: Model, spans: Any, rows: int, length: int, replica: Mesh) -> Any:
-        shown = [p.picture for t, a, b in spans for p in t.pictures if p.start < b and p.stop > a]
-        model.images.features(shown, replica)
-        shape = rows, length, 1 + len(model.spec.tower.taps), model.spec.decoder.width
-        ids, where = np.zeros((rows, length), np.int32), np.zeros((rows, length, 3), np.int32)
-        return decoding.Inputs._make(
-            (ids, where, np.broadcast_to(jnp.bfloat16.dtype.type(0), shape))
-        )
 
-    real_accumulator, real_patches, patches = learner.accumulator, images.ImageProcessor.patches, {}
-    terms = dict.fromkeys(("loss", "kl", "clip_fraction", "entropy", "sampler_gap"), 0.0)
+def _optimiser_state(trained: Any, mesh: Mesh) -> Any:
+    return _placed(jax.eval_shape(learner.Optimiser().transform().init, trained), mesh)
 
-    def cached_patches(processor: Any, picture: Any) -> Any:
-        if picture.max_pixels not in patches:
-            patches[picture.max_pixels] = real_patches(processor, picture)
-        return patches[picture.max_pixels]
 
-    def verdicts(*given: Any) -> Any:
-        return np.zeros(len(given[3]), int), np.zeros((len(given[3]), 2))
-
-    limit = {"bytes_limit": GPU_MEMORY_FRACTION * card.memory}
-    replaced = [
-        (sharding, "map_replicas", map_replicas),
-        (sharding, "from_replicas", from_replicas),
-        (sharding, "local_rows", lambda x: np.zeros(x.shape)),
-        (sharding, "put", lambda tree, placed: jax.tree.map(lambda x: shaped(x, placed), tree)),
-        (
-            sharding,
-            "on_replica",
-            lambda tree, replica: jax.tree.map(
-                lambda x: shaped(x, NamedSharding(replica, x.sharding.spec)), tree
-            ),
-        ),
-        (type(cards[0]), "memory_stats", lambda _: limit),
-        (kernels, "kernel_error", lambda *_: 0),
-        (Model, "inputs", inputs),
-        (images.ImageProcessor, "patches", cached_patches),
-        (images, "_run_tower", record("tower", images._run_tower, tower)),
-        (model_policy.ModelPolicy, "_request", request),
-        (sampler, "empty_cache", record("zeros", None, lambda like: Cache(like, like))),
-        (sampler, "copy_page", record("copy_page", None, lambda cache, *_: cache)),
-        (decoding, "prefill", record("prefill", decoding.prefill, lambda *given: given[2])),
-        (decoding, "decode", record("decode", decoding.decode, decode)),
-        (scoring, "_next_token", record("verify", scoring._next_token, verdicts)),
-        (learner, "optimiser_state", lambda *_: None),
-        (learner, "_zeros", record("zeros", None, lambda tree: tree)),
-        (learner, "apply", record("apply", None, lambda trained, state, *_: (trained, state, 1))),
-        (learner, "_logps", record("logps", None, lambda *given: given[2].generated)),
-        (
-            learner,
-            "accumulator",
-            lambda *key: record("update", real_accumulator(*key), lambda grads, *_: (grads, terms)),
-        ),
-    ]
-
-    def listen(event: str, duration_secs: float, fun_name: str = "", **_: Any) -> None:
-        if event.endswith("backend_compile_duration") and fun_name != "jit(decode)":
-            compiles.append(fun_name)
-
-    with contextlib.ExitStack() as stack:
-        for owner, name, stand_in in replaced:
-            stack.enter_context(mock.patch.object(owner, name, stand_in))
-        step.agent, step.verifier = (_model(config, r, mesh) for r in ("agent", "verifier"))
-        training: Any = _Training(gpu_workload.examples(config.grpo.examples))
-        jax.monitoring.register_event_duration_secs_listener(listen)
-        trainer = grpo_step.grpo_learner(step.agent, config)
-        grpo_step.grpo_step(0, trainer, step.verifier, step.agent.adapters, training, config)
-    step.small_programs = len(compiles)
-    return step
+def _as_on_a_gpu() -> Any:
+    return mock.patch.object(jax, "default_backend", lambda: "gpu")
 
 
 def _model(config: ConfigDict, role: str, mesh: Mesh) -> Model:
@@ -216,10 +215,9 @@ def _model(config: ConfigDict, role: str, mesh: Mesh) -> Model:
         spec = read_spec(Path(name) / "config.json")
         chat = Chat(Path(name), spec)
 
-    def place(path: Any, leaf: Any) -> Any:
-        placed = sharding.sharding_of(leaf_name(path), leaf.shape, mesh)
-        return jax.ShapeDtypeStruct(leaf.shape, settings.dtype, sharding=placed)
+    def blank(_: str, shape: tuple[int, ...]) -> np.ndarray:
+        return np.broadcast_to(np.zeros((), settings.dtype), shape)
 
-    weights = jax.tree.map_with_path(place, abstract_weights(spec))
-    model = assemble(spec, chat, weights, settings.dtype, mesh, config.runtime)
+    fill = functools.partial(weights._fill, spec, blank)
+    model = assemble(spec, chat, fill, settings.dtype, mesh, config.runtime)
     return model.with_adapters(new_adapters(spec.decoder, 0, **settings.lora))

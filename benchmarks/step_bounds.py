@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from sieve_jax.agent.transcript import Transcript
-from sieve_jax.models.budget import adapter_parameters, cache_bytes_a_token
+from sieve_jax.diagnostics.memory import adapter_parameters, cache_bytes_a_token
 from sieve_jax.models.chat import Tokens
 from sieve_jax.models.layers import einsum
 from sieve_jax.models.lora import projection_shapes

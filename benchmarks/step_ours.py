@@ -27,11 +27,12 @@ from sieve_jax.agent.verifier import Case, _question, verify
 from sieve_jax.evidence.records import Address
 from sieve_jax.models import sharding
 from sieve_jax.models.chat import Tokens
-from sieve_jax.models.grammar import Grammar
 from sieve_jax.models.lora import new_adapters
 from sieve_jax.models.model import Model, load_model
 from sieve_jax.models.peft_format import write_peft
-from sieve_jax.models.sampler import Reply, Request, Sampler
+from sieve_jax.sampling.grammar import Grammar
+from sieve_jax.sampling.sampler import Sampler
+from sieve_jax.sampling.scheduler import Reply, Request
 from sieve_jax.stages.grpo_step import grpo_learner, rollout_row, update
 
 

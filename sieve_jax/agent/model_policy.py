@@ -1,5 +1,7 @@
 """One of our models as the agent."""
 
+import functools
+import re
 from collections.abc import Callable, Sequence
 
 from jax.sharding import Mesh
@@ -12,9 +14,11 @@ from sieve_jax.agent.rollout import Policy, play
 from sieve_jax.agent.transcript import Transcript
 from sieve_jax.models import sharding
 from sieve_jax.models.chat import Chat, Message
-from sieve_jax.models.grammar import Grammar
 from sieve_jax.models.model import Model
-from sieve_jax.models.sampler import Request, Sampler
+from sieve_jax.sampling.drafts import GAP, START
+from sieve_jax.sampling.grammar import Grammar
+from sieve_jax.sampling.sampler import Sampler
+from sieve_jax.sampling.scheduler import Request
 
 
 class ModelPolicy(Policy):
@@ -57,8 +61,24 @@ class ModelPolicy(Policy):
     def _request(self, episode: Episode) -> Request:
         assert episode.transcript is not None
         grammar = reply_grammar(self._chat, episode, self._rules) if self._constrained else None
-        prompt = episode.transcript.tokens
-        return Request(episode, prompt, episode.seed, episode.temperature, episode.top_p, grammar)
+        template = _reply_template(self._chat, self._rules.notes and bool(episode.package))
+        randomness = episode.seed, episode.temperature, episode.top_p
+        return Request(episode, episode.transcript.tokens, *randomness, grammar, template)
+
+
+@functools.lru_cache(maxsize=8)
+def _reply_template(chat: Chat, with_note: bool) -> tuple[int, ...]:
+    """The protocol's fixed tags, for the sampler to draft. Notes, slots and channels are gaps."""
+
+    def encode(action: str) -> list[int]:
+        note = f"{protocol.NOTE_OPEN}{{note}}{protocol.NOTE_CLOSE}" if with_note else ""
+        fixed = re.split(r"\{\w+\}", chat.reply_lead + note + action)
+        return [*(i for text in fixed for i in (GAP, *chat.encode(text))), chat.end_of_turn][1:]
+
+    read, stop = encode(protocol.READ), encode(protocol.STOP)
+    # Until the two part, a read is the better guess.
+    parting = next(at for at, (a, b) in enumerate(zip(read, stop, strict=False)) if a != b)
+    return START, *read, GAP, *stop[parting:]
 
 
 def reply_grammar(chat: Chat, episode: Episode, rules: Rules) -> Grammar:

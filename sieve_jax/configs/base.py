@@ -56,13 +56,14 @@ def paper_config(name: str) -> ConfigDict:
         # How the work is laid out. These may change when a run resumes.
         "runtime": {
             "model_shards": 1,  # Devices that hold one copy of the weights.
-            "attention": "auto",  # Or "blockwise", "cudnn", "splash".
-            "micro_batch_tokens": 16_384,  # Padded tokens a data shard trains on at once.
+            "attention": "auto",  # Or "blockwise", "cudnn", "cudnn_emulated", "splash".
+            "micro_batch_tokens": 4096,  # What shorter rows are batched up to in the update.
             "cache_tokens": 0,  # The KV cache of a data shard; 0 sizes it from free memory.
-            "page_tokens": 512,
+            "page_tokens": 1024,
             "prefill_tokens": 4096,
+            "draft_tokens": 5,  # Guesses at a reply's fixed text that a pass checks; 0 for none.
             "wave": 64,  # Rollouts that a data shard plays at once, at most.
-            "feature_cache_gb": 16.0,  # Host memory for encoded frames.
+            "feature_cache_gb": 16.0,  # Encoded frames of one model, on all of a host's devices.
             "checkpoint_minutes": 10.0,
             "validate_every": 10,  # GRPO steps; 0 never.
             "max_skipped_steps": 10,

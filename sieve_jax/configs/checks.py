@@ -11,7 +11,7 @@ _CHOICES = {
     "agent.dtype verifier.dtype": ("bfloat16", "float32"),
     "teacher.kind judge.kind": ("rules", "local", "endpoint"),
     "sft_agent.trains sft_verifier.trains": ("adapters", "decoder"),
-    "runtime.attention": ("auto", "blockwise", "cudnn", "splash"),
+    "runtime.attention": ("auto", "blockwise", "cudnn", "cudnn_emulated", "splash"),
 }
 _RANGES = [
     (
@@ -39,6 +39,7 @@ _RANGES = [
         "agent.lora.dropout verifier.lora.dropout sft_agent.warmup sft_verifier.warmup",
     ),
     ("from 0 to 2147483647", lambda x: 0 <= x < 2**31, "seed data.synthetic.seed"),
+    ("from 0 to 15", lambda x: 0 <= x < 16, "runtime.draft_tokens"),
     ("above 0 and at most 1", lambda x: 0 < x <= 1, "eval.top_p"),
     ("2 or more, since advantages compare rollouts", lambda x: x >= 2, "grpo.group"),
     (

@@ -1,5 +1,6 @@
 """The language model of both families: Llama, plus Qwen3-VL's head norms, M-RoPE and DeepStack."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from sieve_jax.models.lora import Adapters, projection_shapes, scramble
 from sieve_jax.models.spec import DecoderSpec
 
 # (queries, keys, values, cache, layer) -> (attended values, cache). Scoring has no cache.
-Attend = Callable[[Array, Array, Array, Any, Array], tuple[Array, Any]]
+Attend = Callable[[Array, Array, Array, Any, Any], tuple[Array, Any]]
 
 _KEPT = {"costly": jax.checkpoint_policies.save_only_these_names(COSTLY), "inputs": None}
 
@@ -31,7 +32,16 @@ _KEPT = {"costly": jax.checkpoint_policies.save_only_these_names(COSTLY), "input
 class Inputs(NamedTuple):
     tokens: Int[Array, "B T"]
     positions: Int[Array, "B T 3"]  # Time, height and width; all equal for text.
-    visual: Float[Array, "B T F D"] | None  # Zero except at image tokens.
+    # Zero except at image tokens. B and T may be one axis, with room to spare at its end.
+    visual: Float[Array, "... F D"] | None
+
+    def by_row(self) -> "Inputs":
+        """With `visual` as [B, T, F, D]."""
+        if self.visual is None:
+            return self
+        levels = self.visual.shape[-2:]
+        flat = self.visual.reshape(-1, *levels)[: self.tokens.size]
+        return self._replace(visual=flat.reshape(*self.tokens.shape, *levels))
 
 
 class Layer(nnx.Module):
@@ -76,6 +86,8 @@ class Layer(nnx.Module):
 
 
 class Decoder(nnx.Module):
+    """Each parameter of `layers` is a stack, or else a tuple with an array for each layer."""
+
     def __init__(self, spec: DecoderSpec) -> None:
         self.spec = spec
         self.embedding = Embedding(spec.vocabulary, spec.width)
@@ -96,34 +108,55 @@ class Decoder(nnx.Module):
 
         `keep` says which activations a backward pass keeps: "all", the "costly" ones, or only each
         layer's "inputs". It recomputes the rest.
+
+        Layers are scanned, which compiles quickly but copies each one's weights before use. Given
+        a list of caches, one a layer, they are unrolled instead.
         """
-        x, visual = self.embedding(inputs.tokens), inputs.visual
+        x, visual = self.embedding(inputs.tokens), inputs.by_row().visual
         if visual is not None:
-            x = jnp.where((inputs.tokens == self.spec.image_token)[..., None], visual[:, :, 0], x)
+            is_image = (inputs.tokens == self.spec.image_token)[..., None]
+            x = jnp.where(is_image, from_storage(visual[:, :, 0]), x)
         angles = _angles(inputs.positions, self.spec)
 
-        # The cache is carried: scanned as inputs and outputs, it would be copied.
-        def run(carry: tuple[Array, Any], scanned: Any) -> tuple[tuple[Array, Any], None]:
-            (x, cache), (index, layer, adapters) = carry, scanned
+        def run(x: Array, cache: Any, index: Any, layer: Layer, adapters: Adapters) -> Any:
             seeds = None if dropout_seeds is None else scramble(dropout_seeds ^ scramble(index))
             x, cache = layer(
                 x, angles, lambda q, k, v: attend(q, k, v, cache, index), adapters, seeds
             )
             if visual is not None and visual.shape[2] > 1:
-                x += jnp.take(visual, index + 1, axis=2, mode="fill", fill_value=0)
-            return (x, cache), None
+                x += from_storage(jnp.take(visual, index + 1, axis=2, mode="fill", fill_value=0))
+            return x, cache
+
+        if isinstance(cache, list):
+            run, cache = jax.jit(run), list(cache)  # Traced once for all layers.
+            for i in range(self.spec.layers):
+                x, cache[i] = run(x, cache[i], np.uint32(i), *_layer_of([self.layers, adapters], i))
+            return self.norm(x), cache
+
+        # The cache is carried: scanned as inputs and outputs, it would be copied.
+        def step(carry: tuple[Array, Any], scanned: Any) -> tuple[tuple[Array, Any], None]:
+            index, layer, adapters = scanned
+            if layer is None:
+                layers = [functools.partial(_layer_of, self.layers, i) for i in range(len(indices))]
+                layer = jax.lax.switch(index, layers)
+            return run(*carry, index, layer, adapters), None
 
         indices = jnp.arange(self.spec.layers, dtype=jnp.uint32)
+        apart = isinstance(self.layers.q_proj.weight.get_value(), tuple)
         (x, cache), _ = jax.lax.scan(
-            run if keep == "all" else jax.checkpoint(run, prevent_cse=False, policy=_KEPT[keep]),
+            step if keep == "all" else jax.checkpoint(step, prevent_cse=False, policy=_KEPT[keep]),
             (x, cache),
-            (indices, self.layers, adapters),
+            (indices, None if apart else self.layers, adapters),
         )
         return self.norm(x), cache
 
     def logits(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
         head = self.embedding if self.head is None else self.head
         return project(hidden, from_storage(head.weight.get_value()))
+
+
+def _layer_of(modules: Any, index: int) -> Any:
+    return jax.tree.map(lambda each: each[index], modules, is_leaf=lambda x: isinstance(x, tuple))
 
 
 def _angles(positions: Int[Array, "B T 3"], spec: DecoderSpec) -> Float[Array, "B T E/2"]:

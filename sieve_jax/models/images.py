@@ -3,6 +3,7 @@
 import collections
 import functools
 import io
+import math
 import threading
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,10 +17,12 @@ from PIL import Image
 
 from sieve_jax.models import sharding
 from sieve_jax.models.buckets import length_bucket
+from sieve_jax.models.layers import from_storage, storage_dtype
 from sieve_jax.models.spec import ModelSpec
 from sieve_jax.models.towers import Patches, Tower
+from sieve_jax.parallel.programs import program
 
-_PATCHES_A_CALL = 1024
+_PATCHES_A_CALL, _PICTURES_A_CALL = 1024, 16
 
 
 class Picture(NamedTuple):
@@ -91,7 +94,7 @@ def _qwen_grid(picture: Picture, unit: int, least_pixels: int) -> tuple[int, int
 
 
 class ImageEncoder:
-    """Runs a tower, and keeps the most recently used results in host memory."""
+    """Runs a tower, and keeps the most recently used results on the devices that made them."""
 
     def __init__(
         self, processor: ImageProcessor, tower: Tower, dtype: jnp.dtype, cache_bytes: float
@@ -99,11 +102,20 @@ class ImageEncoder:
         self.processor, self.dtype = processor, dtype
         self.encoded = 0  # How many pictures have been through the tower.
         self._tower, self._room = tower, cache_bytes
-        self._cache: collections.OrderedDict[Picture, np.ndarray] = collections.OrderedDict()
+        self._cache: collections.OrderedDict[Picture, jax.Array] = collections.OrderedDict()
         self._lock = threading.Lock()
 
     def features(self, pictures: Iterable[Picture], replica: Mesh) -> dict[Picture, np.ndarray]:
-        """Each picture's features, [tokens, F, D]."""
+        """Each picture's features on the host, [tokens, F, D]."""
+        return {
+            picture: from_storage(np.asarray(value))[: math.prod(self.processor.grid(picture))]
+            for picture, value in self.device_features(pictures, replica).items()
+        }
+
+    def device_features(
+        self, pictures: Iterable[Picture], replica: Mesh
+    ) -> dict[Picture, jax.Array]:
+        """Each picture's features on `replica`, in their storage dtype, and with tokens of padding."""
         wanted = dict.fromkeys(pictures)
         with self._lock:
             found = {picture: self._cache[picture] for picture in wanted if picture in self._cache}
@@ -115,30 +127,27 @@ class ImageEncoder:
                 self._cache.move_to_end(picture)
             while self._room < 0 and self._cache:
                 self._room += self._cache.popitem(last=False)[1].nbytes
-        return found
+        return {picture: sharding.to_replica(value, replica) for picture, value in found.items()}
 
-    def _encode(self, pictures: list[Picture], replica: Mesh) -> dict[Picture, np.ndarray]:
+    def _encode(self, pictures: list[Picture], replica: Mesh) -> dict[Picture, jax.Array]:
         if not pictures:
             return {}
         tower, unit = sharding.on_replica(self._tower, replica), self._tower.spec.merge**2
-        tokens = {picture: int(np.prod(self.processor.grid(picture))) for picture in pictures}
-        by_size = collections.defaultdict(list)
-        for picture, count in tokens.items():
+        by_size, found = collections.defaultdict(list), dict[Picture, jax.Array]()
+        for picture in pictures:
+            count = math.prod(self.processor.grid(picture))
             by_size[unit * (count if count < 16 else length_bucket(count))].append(picture)
-        # Every call is queued before any result is awaited, so the host resizes meanwhile.
-        calls = []
+        stored = storage_dtype(self.dtype, sharding.platform(replica))
+        # No result is awaited, so the host resizes the next pictures meanwhile.
         for size, alike in by_size.items():
-            rows = max(1, _PATCHES_A_CALL // size)
+            rows = max(1, min(_PATCHES_A_CALL // size, _PICTURES_A_CALL))
             for start in range(0, len(alike), rows):
                 batch = alike[start : start + rows]
-                calls.append((batch, _run_tower(tower, self._patches(batch, rows, size))))
+                encoded = _run_tower(tower, self._patches(batch, rows, size), stored)
+                found.update(zip(batch, encoded, strict=False))
         with self._lock:
             self.encoded += len(pictures)
-        return {
-            picture: row[: tokens[picture]].copy()
-            for batch, result in calls
-            for picture, row in zip(batch, np.asarray(result), strict=False)
-        }
+        return found
 
     def _patches(self, pictures: list[Picture], rows: int, size: int) -> Any:
         pixels = np.zeros((rows, size, self._tower.patch.weight.shape[1]), self.dtype)
@@ -149,6 +158,6 @@ class ImageEncoder:
         return Patches._make((pixels, places))
 
 
-@jax.jit
-def _run_tower(tower: Tower, patches: Patches) -> jax.Array:
-    return tower(patches)
+@program(static_argnames="stored")
+def _run_tower(tower: Tower, patches: Patches, stored: jnp.dtype) -> tuple[jax.Array, ...]:
+    return jnp.unstack(tower(patches).view(stored))

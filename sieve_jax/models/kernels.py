@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ from sieve_jax.models import sharding
 from sieve_jax.models.attention import blockwise
 from sieve_jax.models.spec import DecoderSpec
 
+# "cudnn_emulated" takes the GPU's path on any device, with plain JAX in place of the kernel.
+_CUDNN = "cudnn", "cudnn_emulated"
 _NATIVE = {"gpu": "cudnn", "tpu": "splash"}
 _SPLASH_BLOCK = 128  # The least that the kernel takes.
 _TOLERANCE = 0.03  # Of the error's norm over the result's; bfloat16 alone gives under 0.01.
@@ -33,6 +35,7 @@ class Kernel:
         kernels: dict[str, Callable[..., Array]] = {
             "blockwise": functools.partial(blockwise, block=block),
             "cudnn": _cudnn,
+            "cudnn_emulated": functools.partial(blockwise, block=block),
             "splash": _splash,
         }
         spec = PartitionSpec("data", None, sharding.model_axis(self.mesh, k.shape[2]))
@@ -42,13 +45,27 @@ class Kernel:
         return local(q, k, v), None
 
 
+def keeps_layers_apart(kernel: str, dtype: jnp.dtype) -> bool:
+    """Whether to keep a decoder's weights by layer, which the GPU's sampler reads without a copy.
+
+    A decoder in float32 may be trained, and a trained one is stacked.
+    """
+    return kernel in _CUDNN and dtype != jnp.float32
+
+
 def choose_kernel(wanted: str, mesh: Mesh, spec: DecoderSpec, dtype: jnp.dtype) -> str:
     """`wanted`, or for "auto" the device's own kernel, provided that it agrees with blockwise."""
     name = _NATIVE.get(sharding.platform(mesh), "blockwise") if wanted == "auto" else wanted
     if name == "blockwise":
         return name
+    setting = sharding.replicas(mesh)[0], spec, dtype
+    return checked_kernel(wanted, name, lambda: kernel_error(name, *setting))
+
+
+def checked_kernel(wanted: str, name: str, measure_error: Callable[[], float]) -> str:
+    """`name` if its error is small. Otherwise "blockwise" and a warning, if `wanted` is "auto"."""
     try:
-        error = kernel_error(name, sharding.replicas(mesh)[0], spec, dtype)
+        error = measure_error()
         if error < _TOLERANCE:
             return name
         fault = f"it differs from blockwise attention by {error:.1%}"
@@ -76,13 +93,19 @@ def kernel_error(name: str, mesh: Mesh, spec: DecoderSpec, dtype: jnp.dtype) -> 
     @functools.partial(jax.jit, static_argnums=0)
     def results(kernel: Kernel, q: Array, k: Array, v: Array, grad: Array) -> list[Array]:
         out, backward = jax.vjp(lambda *qkv: kernel(*qkv)[0], q, k, v)
-        return [x.astype(jnp.float32) for x in (out, *backward(grad))]
+        return [out, *backward(grad)]
 
-    found, exact = (results(Kernel(each, mesh), q, k, v, grad) for each in (name, "blockwise"))
-    errors = [
-        jnp.linalg.norm(a - b) / jnp.linalg.norm(b) for a, b in zip(found, exact, strict=True)
-    ]
-    return float(np.max(errors))
+    return relative_error(
+        *(results(Kernel(each, mesh), q, k, v, grad) for each in (name, "blockwise"))
+    )
+
+
+def relative_error(found: Sequence[Array], exact: Sequence[Array]) -> float:
+    """The largest over the pairs, by their norms. It is NaN if any number is."""
+    pairs = zip(
+        *([np.asarray(x, np.float32) for x in side] for side in (found, exact)), strict=True
+    )
+    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
 
 
 def _cudnn(q: Array, k: Array, v: Array) -> Array:

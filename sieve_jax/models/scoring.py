@@ -17,6 +17,7 @@ from sieve_jax.models.decoder import Decoder, Inputs
 from sieve_jax.models.kernels import Kernel
 from sieve_jax.models.lora import Adapters
 from sieve_jax.models.model import Model, Span
+from sieve_jax.parallel.programs import program
 
 HEAD_CHUNK = 64  # Tokens of a row whose logits exist at once. It divides every length bucket.
 
@@ -96,7 +97,7 @@ def next_token(
             batch, waiting = waiting[:rows], waiting[rows:]
             spans = [Span(prompts[index], 0, len(prompts[index])) for index in batch]
             last = np.array([span.stop - 1 for span in spans] + [0] * (rows - len(spans)))
-            inputs = model.inputs(spans, rows, length, replica)
+            inputs = model.device_inputs(spans, rows, length, replica)
             result = _next_token(
                 *weights, inputs, last, model.chat.sayable, np.array(candidates), kernel
             )
@@ -111,7 +112,7 @@ def next_token(
     return sharding.map_replicas(work, prompts, model.mesh)
 
 
-@functools.partial(jax.jit, static_argnames="kernel")
+@program(static_argnames="kernel")
 def _next_token(
     decoder: Decoder,
     adapters: Adapters,

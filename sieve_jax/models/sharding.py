@@ -1,9 +1,11 @@
 """The (data, model) mesh, and where each array lives on it.
 
-The update runs on the whole mesh. Sampling, judging and encoding need no other data shard, so
-each runs on a *replica*: one row of the mesh, which holds a whole copy of the weights.
+Sampling, judging, encoding and a row's gradient need no other data shard, so each runs on a
+*replica*: one row of the mesh, which holds a whole copy of the weights. Only the sum of the
+gradients and the optimiser's step run on the whole mesh.
 """
 
+import functools
 import itertools
 import re
 import threading
@@ -12,10 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sieve_jax.errors import UserError
+from sieve_jax.parallel.programs import Program
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -45,6 +49,11 @@ def make_mesh(model_shards: int = 1, devices: Sequence[Any] | None = None) -> Me
 
 def platform(mesh: Mesh) -> str:
     return mesh.devices.flat[0].platform
+
+
+def memory_limit(mesh: Mesh) -> float | None:
+    """The bytes that JAX may use on each device. A CPU has no limit."""
+    return (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
 
 
 def model_axis(mesh: Mesh, size: int) -> str | None:
@@ -85,6 +94,18 @@ def put(tree: Any, sharding: Any) -> Any:
     )
 
 
+def zeros(shape: tuple[int, ...], dtype: jnp.dtype, sharding: NamedSharding) -> jax.Array:
+    return _zero_maker(shape, dtype, sharding)()
+
+
+@functools.cache
+def _zero_maker(shape: tuple[int, ...], dtype: jnp.dtype, sharding: NamedSharding) -> Program:
+    def zeros() -> jax.Array:
+        return jnp.zeros(shape, dtype)
+
+    return Program(zeros, out_shardings=sharding)
+
+
 def replicas(mesh: Mesh) -> list[Mesh]:
     """This process's rows of the mesh."""
     rows = [row for row in mesh.devices if row[0].process_index == jax.process_index()]
@@ -105,6 +126,28 @@ def on_replica(tree: Any, replica: Mesh) -> Any:
 
     with _SHARDS_LOCK:
         return jax.tree.map(view, tree)
+
+
+def to_replica(x: jax.Array, replica: Mesh) -> jax.Array:
+    """A replica's own copy of an array that it or another one holds whole."""
+    if x.sharding.device_set == set(replica.devices.flat):
+        return x
+    with _SHARDS_LOCK:
+        return jax.device_put(x, replicated(replica))
+
+
+def stack_replicas(trees: Sequence[Any], mesh: Mesh) -> Any:
+    """One tree from each local replica's, joined along the first axis. Nothing is copied."""
+
+    def join(*parts: jax.Array) -> jax.Array:
+        assert isinstance(parts[0].sharding, NamedSharding)
+        first, *rest = parts[0].sharding.spec or [None]
+        spec = PartitionSpec(("data", first) if first else "data", *rest)
+        shape = (mesh.shape["data"] * len(parts[0]), *parts[0].shape[1:])
+        shards = [shard.data for part in parts for shard in part.addressable_shards]
+        return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, spec), shards)
+
+    return jax.tree.map(join, *trees)
 
 
 def from_replicas(blocks: Sequence[Any], mesh: Mesh) -> Any:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sieve_jax.errors import UserError
 from sieve_jax.files import atomic_write
@@ -38,8 +38,13 @@ def abstract_weights(spec: ModelSpec) -> Weights:
     return Weights(Decoder(spec.decoder), tower(spec.tower, spec.decoder.width))
 
 
-def load_weights(folder: Path, spec: ModelSpec, mesh: Mesh, dtype: jnp.dtype) -> Weights:
-    """Reads a folder of safetensors. The host holds one parameter at a time, in `dtype`."""
+def load_weights(
+    folder: Path, spec: ModelSpec, mesh: Mesh, dtype: jnp.dtype, apart: bool = False
+) -> Weights:
+    """Reads a folder of safetensors. The host holds one parameter at a time, in `dtype`.
+
+    With `apart`, the decoder's layers are separate arrays rather than stacks.
+    """
     with contextlib.ExitStack() as stack:
         files = {}
         for path in sorted(folder.glob("model*.safetensors")):
@@ -63,11 +68,13 @@ def load_weights(folder: Path, spec: ModelSpec, mesh: Mesh, dtype: jnp.dtype) ->
                 layer[...] = found.reshape(layer.shape)
             return value
 
-        return _fill(spec, read, mesh, dtype)
+        return _fill(spec, read, mesh, dtype, apart)
 
 
-def random_weights(spec: ModelSpec, seed: int, mesh: Mesh, dtype: jnp.dtype) -> Weights:
-    return _fill(spec, functools.partial(_draw, seed), mesh, dtype)
+def random_weights(
+    spec: ModelSpec, seed: int, mesh: Mesh, dtype: jnp.dtype, apart: bool = False
+) -> Weights:
+    return _fill(spec, functools.partial(_draw, seed), mesh, dtype, apart)
 
 
 def write_random_checkpoint(folder: Path, spec: ModelSpec, seed: int) -> None:
@@ -101,13 +108,16 @@ def _save(folder: Path, tensors: dict[str, np.ndarray]) -> None:
         file.write(safetensors.numpy.save(tensors, {"format": "pt"}))
 
 
-def _fill(spec: ModelSpec, read: _Reader, mesh: Mesh, dtype: jnp.dtype) -> Weights:
+def _fill(spec: ModelSpec, read: _Reader, mesh: Mesh, dtype: jnp.dtype, apart: bool) -> Weights:
     stored = storage_dtype(dtype, sharding.platform(mesh))
 
-    def place(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.Array:
+    def place(path: Any, leaf: jax.ShapeDtypeStruct) -> Any:
         name = leaf_name(path)
-        value = read(name, leaf.shape).astype(dtype, copy=False).view(stored)
-        return sharding.put(value, sharding.sharding_of(name, leaf.shape, mesh)).block_until_ready()
+        value: Any = read(name, leaf.shape).astype(dtype, copy=False).view(stored)
+        placed = sharding.sharding_of(name, leaf.shape, mesh)
+        if apart and name.startswith("decoder.layers."):
+            value, placed = tuple(value), NamedSharding(mesh, PartitionSpec(*placed.spec[1:]))
+        return jax.block_until_ready(sharding.put(value, placed))
 
     return jax.tree.map_with_path(place, abstract_weights(spec))
 

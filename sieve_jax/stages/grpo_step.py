@@ -24,9 +24,9 @@ from sieve_jax.models.lora import Adapters
 from sieve_jax.models.model import Model
 from sieve_jax.models.scoring import Scores
 from sieve_jax.stages import loop
-from sieve_jax.stages.batches import Batch, Row
-from sieve_jax.stages.learner import Learner, Optimiser
 from sieve_jax.stages.trajectories import TrainingSet
+from sieve_jax.training.batches import Batch, Row
+from sieve_jax.training.learner import Learner, Optimiser
 
 _STREAM = 3  # Keeps these rollouts' randomness apart from other stages'.
 

@@ -18,8 +18,8 @@ from absl import logging
 
 from sieve_jax.models import hosts
 from sieve_jax.stages import checkpoints
-from sieve_jax.stages.learner import Learner
 from sieve_jax.stages.metrics_log import metrics_log
+from sieve_jax.training.learner import Learner
 
 # (step from 0, a JSON dict that is checkpointed) -> metrics.
 Step = Callable[[int, dict[str, Any]], dict[str, float]]

@@ -22,9 +22,9 @@ from sieve_jax.models import hosts
 from sieve_jax.models.model import Model
 from sieve_jax.models.scoring import Scores
 from sieve_jax.stages import loop
-from sieve_jax.stages.batches import Batch, Row
-from sieve_jax.stages.learner import Learner, Optimiser
 from sieve_jax.stages.trajectories import Trajectory
+from sieve_jax.training.batches import Batch, Row
+from sieve_jax.training.learner import Learner, Optimiser
 
 _Item = TypeVar("_Item")
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
+from sieve_jax.diagnostics.memory import step_budget
 from sieve_jax.models import sharding
-from sieve_jax.models.budget import step_budget
 from sieve_jax.models.hub import model_spec
 from sieve_jax.models.kernels import choose_kernel
 from sieve_jax.models.spec import ModelSpec, read_spec
@@ -43,7 +43,7 @@ def examine(config: ConfigDict, card_gib: float | None = None) -> dict[str, Any]
     setting = sharding.make_mesh(), agent.decoder, jnp.dtype(config.agent.dtype)
     found["kernel"] = choose_kernel(config.runtime.attention, *setting)
 
-    limit = None if card_gib else (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    limit = None if card_gib else sharding.memory_limit(setting[0])
     limit = limit or GPU_MEMORY_FRACTION * (card_gib or _USUAL_CARD_GIB) * _GIB
     budget = step_budget(agent, verifier, config, limit)
     sizes = {**budget._asdict(), "peak": budget.peak, "limit": limit}

@@ -12,7 +12,7 @@ from sieve_jax.models.lora import new_adapters
 from sieve_jax.models.model import Model, load_model
 from sieve_jax.models.peft_format import is_peft_adapter, read_peft
 from sieve_jax.stages import checkpoints
-from sieve_jax.stages.learner import join, split
+from sieve_jax.training.learner import join, split
 from sieve_jax.workflows import steps
 
 SCRATCH = "scratch"  # As a model's name: a tiny one, written into its stage's folder.

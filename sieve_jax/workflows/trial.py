@@ -3,13 +3,13 @@
 Every rollout is stretched to a chosen length, with all the images that an episode may read.
 """
 
+import functools
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
@@ -26,10 +26,11 @@ from sieve_jax.models.images import Picture, noise_picture
 from sieve_jax.models.kernels import kernel_error
 from sieve_jax.models.lora import new_adapters
 from sieve_jax.models.model import Model, assemble
-from sieve_jax.models.sampler import Request, Sampler
 from sieve_jax.models.spec import read_spec
 from sieve_jax.models.stand_ins import RELEASED, write_stand_in
 from sieve_jax.models.weights import random_weights
+from sieve_jax.sampling.sampler import Sampler
+from sieve_jax.sampling.scheduler import Request
 from sieve_jax.stages.grpo_step import grpo_learner, rollout_row, update
 from sieve_jax.workflows.run import explained_memory_errors
 
@@ -61,7 +62,7 @@ def _random_model(config: ConfigDict, role: str, mesh: Mesh) -> Model:
         folder = write_stand_in(Path(scratch), name) if known else model_folder(name, weights=False)
         spec = read_spec(folder / "config.json")
         chat = Chat(folder, spec)
-    weights = random_weights(spec, config.seed, mesh, jnp.dtype(dtype))
+    weights = functools.partial(random_weights, spec, config.seed)
     model = assemble(spec, chat, weights, dtype, mesh, config.runtime)
     return model.with_adapters(new_adapters(spec.decoder, config.seed, **config[role].lora))
 

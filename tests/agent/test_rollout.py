@@ -16,7 +16,7 @@ from sieve_jax.configs.load import load_config
 from sieve_jax.env import Ending, Limits
 from sieve_jax.evidence.records import Address, Cell, Evidence, Example, Frame, Label, Slot
 from sieve_jax.models.images import Picture
-from sieve_jax.models.sampler import Reply
+from sieve_jax.sampling.scheduler import Reply
 from sieve_jax.stages.sft import agent_transcripts
 from sieve_jax.stages.trajectories import Trajectory
 from tiny_models import picture

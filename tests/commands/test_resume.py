@@ -12,10 +12,10 @@ import pytest
 
 from sieve_jax.errors import UserError
 from sieve_jax.stages import checkpoints, loop
-from sieve_jax.stages.batches import Row
-from sieve_jax.stages.learner import Learner, Optimiser
 from sieve_jax.stages.metrics_log import read_metrics
 from sieve_jax.stages.sft import next_token_loss
+from sieve_jax.training.batches import Row
+from sieve_jax.training.learner import Learner, Optimiser
 from sieve_jax.workflows import train
 from sieve_jax.workflows.run import Run, explained_memory_errors
 from support import ROOT, TINY_FLAGS, command_line, launch, stored_arrays, tiny_config

@@ -16,10 +16,11 @@ from sieve_jax.models.chat import Tokens
 from sieve_jax.models.decoder import Decoder
 from sieve_jax.models.hub import model_folder
 from sieve_jax.models.peft_format import _key, read_peft, write_peft
-from sieve_jax.models.sampler import Request, Sampler
-from sieve_jax.stages.batches import Row
-from sieve_jax.stages.learner import Learner
+from sieve_jax.sampling.sampler import Sampler
+from sieve_jax.sampling.scheduler import Request
 from sieve_jax.stages.sft import next_token_loss
+from sieve_jax.training.batches import Row
+from sieve_jax.training.learner import Learner
 from sieve_jax.workflows.parity import all_logits, as_messages
 from support import SMOLVLM
 from tiny_models import REPLIES, SYSTEM, TURNS, load, trained_adapters, transcript, write_qwen

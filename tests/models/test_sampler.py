@@ -9,12 +9,13 @@ from ml_collections import ConfigDict
 
 from sieve_jax.agent.transcript import Transcript
 from sieve_jax.errors import UserError
-from sieve_jax.models import decoding
 from sieve_jax.models.chat import Tokens
-from sieve_jax.models.sampler import Request, Sampler
-from sieve_jax.stages.batches import Row
-from sieve_jax.stages.learner import Learner
+from sieve_jax.sampling import draw as decoding
+from sieve_jax.sampling.sampler import Sampler
+from sieve_jax.sampling.scheduler import Request
 from sieve_jax.stages.sft import next_token_loss
+from sieve_jax.training.batches import Row
+from sieve_jax.training.learner import Learner
 from tiny_models import SYSTEM, TURNS, UNUSED_ROWS, picture, trained_adapters
 
 CONTEXT, REPLY = 256, 12

@@ -15,8 +15,8 @@ from sieve_jax.agent.protocol import Rules, parse_reply
 from sieve_jax.errors import UserError
 from sieve_jax.evidence.records import Address
 from sieve_jax.models.chat import Chat
-from sieve_jax.models.grammar import Grammars, pack
 from sieve_jax.models.hub import model_folder, model_spec
+from sieve_jax.sampling.grammar import Grammars, pack
 from sieve_jax.stages.scratch import write_scratch_model
 from support import SMOLVLM, tiny_config
 

@@ -23,9 +23,9 @@ from sieve_jax.models.stand_ins import write_stand_in
 from sieve_jax.models.towers import Patches
 from sieve_jax.models.weight_names import leaf_name
 from sieve_jax.models.weights import abstract_weights
-from sieve_jax.stages.batches import Batch
 from sieve_jax.stages.grpo_step import Objective, grpo_loss
-from sieve_jax.stages.learner import Part, _placement, accumulator
+from sieve_jax.training.batches import Batch
+from sieve_jax.training.learner import Part, _placement, accumulator
 
 LENGTH, RUNTIME = 32_768, load_config("fakesv").runtime
 EXTRAS = ("old", "has_old", "reference", "has_reference", "advantage", "sampled")

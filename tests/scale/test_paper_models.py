@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from sieve_jax.configs.load import load_config
-from sieve_jax.models.budget import adapter_parameters
+from sieve_jax.diagnostics.memory import adapter_parameters
 from sieve_jax.models.spec import read_spec
 from sieve_jax.models.stand_ins import RELEASED, write_stand_in
 from sieve_jax.models.weight_names import checkpoint_keys, named_leaves

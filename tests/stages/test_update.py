@@ -11,13 +11,13 @@ from ml_collections import ConfigDict
 from sieve_jax import grpo
 from sieve_jax.agent.transcript import Transcript
 from sieve_jax.configs.load import load_config
-from sieve_jax.models import memory, sharding
+from sieve_jax.models import sharding
 from sieve_jax.models.chat import Tokens
-from sieve_jax.stages import learner as learner_module
-from sieve_jax.stages.batches import Row
 from sieve_jax.stages.grpo_step import Objective, grpo_loss, update
-from sieve_jax.stages.learner import Learner, Optimiser
 from sieve_jax.stages.sft import learning_rate
+from sieve_jax.training import learner as learner_module
+from sieve_jax.training.batches import Row
+from sieve_jax.training.learner import Learner, Optimiser
 from tiny_models import load, trained_adapters
 
 OBJECTIVE = Objective(grpo.ClipRange(), 0.0)
@@ -61,7 +61,7 @@ def test_a_dropped_rollout_weighs_nothing(qwen):
 @pytest.mark.parametrize("keep", ["costly", "inputs"])
 def test_recomputing_activations_changes_no_gradient(qwen, monkeypatch, keep):
     kept = new_learner(qwen).gradients([row(50)], OBJECTIVE)
-    monkeypatch.setattr(memory, "_KEEP_UP_TO", {keep: 2**40})
+    monkeypatch.setattr(learner_module, "activations_kept", lambda *_: keep)
     monkeypatch.setattr(learner_module, "accumulator", learner_module.accumulator.__wrapped__)
     chex.assert_trees_all_close(new_learner(qwen).gradients([row(50)], OBJECTIVE), kept, atol=1e-5)
 

@@ -1,5 +1,9 @@
-"""The sharded update that all stages share: a jitted accumulate, and a jitted apply."""
+"""The sharded update that all stages share: a jitted accumulate, and a jitted apply.
 
+Each replica adds up the gradients of its own micro-batches. They meet once an update, in a sum.
+"""
+
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -13,14 +17,17 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from sieve_jax.errors import UserError
-from sieve_jax.models import sharding
+from sieve_jax.models import hosts, sharding
+from sieve_jax.models.activations import activations_kept
 from sieve_jax.models.decoder import Decoder
 from sieve_jax.models.kernels import Kernel
 from sieve_jax.models.lora import Adapters
-from sieve_jax.models.memory import activations_kept
 from sieve_jax.models.model import Model
 from sieve_jax.models.scoring import Scores, score
-from sieve_jax.stages.batches import Batch, Row, micro_batches
+from sieve_jax.parallel.programs import Program, program
+from sieve_jax.training.batches import Batch, MicroBatch, Row, build, deal
+
+__all__ = ["Learner", "Optimiser", "join", "split"]
 
 # (one row's scores, that row of the batch, parameters) -> terms by name, among them "loss".
 Loss = Callable[[Scores, Batch, Any], dict[str, Array]]
@@ -80,18 +87,25 @@ class Learner:
         self, rows: Sequence[Row], parameters: Any = None
     ) -> tuple[Part, dict[str, float]]:
         """The gradient and the terms of the weighted loss, summed over every process's rows."""
-        model, totals = self._model, []
-        grads = _zeros(self.trained)
-        for _, batch in micro_batches(model, rows, self._batch):
-            step = accumulator(
-                self._loss, Kernel(model.kernel, model.mesh), _placement(self.trained)
-            )
-            fixed = model.chat.sayable, self._temperature, parameters
-            grads, terms = step(grads, self.trained, self._frozen, batch, fixed)
-            totals.append(terms)
-            jax.block_until_ready(totals[-2:-1])  # Build one batch ahead of the device, no more.
-        found = jax.device_get(totals)
-        return grads, {name: float(sum(terms[name] for terms in found)) for name in found[0]}
+        model, totals = self._model, collections.defaultdict[str, float](float)
+        fixed = model.chat.sayable, self._temperature, parameters
+
+        def work(replica: Mesh, shares: list[list[MicroBatch]]) -> list[tuple[Part, list[Any]]]:
+            trained, frozen = sharding.on_replica((self.trained, self._frozen), replica)
+            step = accumulator(self._loss, Kernel(model.kernel, replica), _placement(trained))
+            grads, found = _zero_maker(_placement(trained))(trained), []
+            for batch in shares[0]:
+                grads, terms = step(grads, trained, frozen, build(model, batch, replica), fixed)
+                found.append(terms)
+                jax.block_until_ready(found[-2:-1])  # Build one batch ahead of the device, no more.
+            return [(grads, jax.tree.map(float, jax.device_get(found)))]
+
+        done = sharding.map_replicas(work, deal(model, rows, self._batch), model.mesh)
+        for process in hosts.gather([terms for _, found in done for terms in found]):
+            for name, value in (item for terms in process for item in terms.items()):
+                totals[name] += value
+        stacked = sharding.stack_replicas([grads for grads, _ in done], model.mesh)
+        return _summer(_placement(self.trained))(stacked), dict(totals)
 
     def update(
         self, rows: Sequence[Row], optimiser: Optimiser, parameters: Any = None
@@ -106,15 +120,25 @@ class Learner:
 
     def logps(self, rows: Sequence[Row], adapters: Adapters | None = None) -> list[np.ndarray]:
         """Each row's log-probs of its generated tokens, without dropout."""
-        model, found = self.model, dict[int, np.ndarray]()
+        model = self.model
         weights = model.decoder, model.adapters if adapters is None else adapters
-        for places, batch in micro_batches(model, rows, self._batch):
-            kernel = Kernel(model.kernel, model.mesh)
-            result = _logps(*weights, batch, model.chat.sayable, self._temperature, kernel)
-            local = sharding.local_rows(result)
-            found |= {
-                index: local[at, rows[index].transcript.generated] for index, at in places.items()
-            }
+
+        def work(replica: Mesh, shares: list[list[MicroBatch]]) -> list[dict[int, np.ndarray]]:
+            own, found = sharding.on_replica(weights, replica), []
+            fixed = model.chat.sayable, self._temperature, Kernel(model.kernel, replica)
+            for batch in shares[0]:
+                found.append(_logps(*own, build(model, batch, replica), *fixed))
+                jax.block_until_ready(found[-2:-1])
+            return [
+                {
+                    index: logps[row.transcript.generated]
+                    for batch, result in zip(shares[0], jax.device_get(found), strict=True)
+                    for (index, row), logps in zip(batch.rows.items(), result, strict=False)
+                }
+            ]
+
+        done = sharding.map_replicas(work, deal(model, rows, self._batch), model.mesh)
+        found = collections.ChainMap(*done)
         return [found[index] for index in range(len(rows))]
 
 
@@ -131,13 +155,15 @@ def accumulator(loss: Loss, kernel: Kernel, placement: tuple[Any, Any]) -> Any:
 
     def accumulate(grads: Part, trained: Part, frozen: Part, batch: Batch, fixed: Any) -> Any:
         sayable, temperature, parameters = fixed
+        batch = batch._replace(inputs=batch.inputs.by_row())
 
         def weighted(trained: Part) -> tuple[Array, dict[str, Array]]:
             decoder, adapters = join(trained, frozen)
             tokens = batch.generated.size // kernel.mesh.shape["data"]
+            limit, size = sharding.memory_limit(kernel.mesh), decoder.norm.weight.dtype.itemsize
             scores = score(
                 decoder, adapters, batch.inputs, batch.generated, sayable, temperature, kernel,
-                batch.dropout_seed, activations_kept(decoder.spec, tokens),
+                batch.dropout_seed, activations_kept(decoder.spec, tokens, limit, size),
             )  # fmt: skip
             terms = jax.vmap(loss, in_axes=(0, 0, None))(scores, batch, parameters)
             terms = {name: (batch.weight * value).sum() for name, value in terms.items()}
@@ -147,7 +173,7 @@ def accumulator(loss: Loss, kernel: Kernel, placement: tuple[Any, Any]) -> Any:
         return optax.tree.add(grads, new), terms
 
     like_trained, everywhere = jax.tree.unflatten(*placement), sharding.replicated(kernel.mesh)
-    return jax.jit(
+    return Program(
         accumulate,
         in_shardings=(like_trained, like_trained, None, sharding.by_row(kernel.mesh), everywhere),
         out_shardings=(like_trained, everywhere),
@@ -155,7 +181,7 @@ def accumulator(loss: Loss, kernel: Kernel, placement: tuple[Any, Any]) -> Any:
     )
 
 
-@jax.jit
+@program()
 def apply(trained: Part, state: Any, grads: Any, optimiser: Optimiser) -> tuple[Any, Any, Array]:
     """Elementwise but for the norm, so each result is sharded as its argument is."""
     updates, state = optimiser.transform().update(grads, state, trained)
@@ -168,16 +194,23 @@ def _placement(tree: Any) -> tuple[Any, Any]:
     return structure, tuple(leaf.sharding for leaf in leaves)
 
 
-def _zeros(tree: Any) -> Any:
-    return _zero_maker(_placement(tree))(tree)
+@functools.cache
+def _zero_maker(placement: tuple[Any, Any]) -> Program:
+    return Program(optax.tree.zeros_like, out_shardings=jax.tree.unflatten(*placement))
 
 
 @functools.cache
-def _zero_maker(placement: tuple[Any, Any]) -> Any:
-    return jax.jit(optax.tree.zeros_like, out_shardings=jax.tree.unflatten(*placement))
+def _summer(placement: tuple[Any, Any]) -> Program:
+    """The all-reduce, of what `sharding.stack_replicas` gives."""
+    replicas = placement[1][0].mesh.shape["data"]
+
+    def sum_replicas(stacked: Part) -> Part:
+        return jax.tree.map(lambda x: x.reshape(replicas, -1, *x.shape[1:]).sum(0), stacked)
+
+    return Program(sum_replicas, out_shardings=jax.tree.unflatten(*placement))
 
 
-@functools.partial(jax.jit, static_argnames="kernel")
+@program(static_argnames="kernel")
 def _logps(
     decoder: Decoder,
     adapters: Adapters,
@@ -186,5 +219,6 @@ def _logps(
     temperature: float,
     kernel: Kernel,
 ) -> Array:
-    scores = score(decoder, adapters, batch.inputs, batch.generated, sayable, temperature, kernel)
-    return jax.lax.with_sharding_constraint(scores.logp, sharding.by_row(kernel.mesh))
+    return score(
+        decoder, adapters, batch.inputs, batch.generated, sayable, temperature, kernel
+    ).logp

@@ -18,6 +18,8 @@ from sieve_jax.errors import UserError
 from sieve_jax.models.buckets import power_bucket
 from sieve_jax.models.chat import Chat
 
+__all__ = ["Grammar"]
+
 
 class _Kind(enum.IntEnum):
     """What a token may be in free text, which needs a word and may not open a tag or a line."""
@@ -58,7 +60,7 @@ class Grammars(NamedTuple):
         return Progress(self.head[:, 0] < 0, matched, self.tails[:, :, 0] >= 0)
 
     def allowed(self, progress: Progress, step: Array) -> Bool[Array, "B V"]:
-        """The tokens after which the reply can still be finished within its length."""
+        """The tokens after which the reply can still be finished. `step` may differ by row."""
         rows, longest = self.head.shape
         spare = longest - step - (self.tails >= 0).sum(-1).max(-1)
         room = {
@@ -71,7 +73,7 @@ class Grammars(NamedTuple):
 
         open_tails = progress.alive & progress.may_close[:, None]
         closing = jnp.where(open_tails, self._expected(progress), -1)
-        listed = jnp.concatenate([self.head[:, step, None], closing], axis=1)
+        listed = jnp.concatenate([self._head_at(step)[:, None], closing], axis=1)
         return mask.at[jnp.arange(rows)[:, None], listed].set(
             True, mode="drop", wrap_negative_indices=False
         )
@@ -88,7 +90,10 @@ class Grammars(NamedTuple):
         )
 
     def _in_text(self, progress: Progress, step: Array) -> Bool[Array, " B"]:
-        return (self.head[:, 0] >= 0) & (self.head[:, step] < 0) & (progress.matched == 0)
+        return (self.head[:, 0] >= 0) & (self._head_at(step) < 0) & (progress.matched == 0)
+
+    def _head_at(self, step: Array) -> Int[Array, " B"]:
+        return self.head[jnp.arange(len(self.head)), step]
 
     def _expected(self, progress: Progress) -> Int[Array, "B A"]:
         place = progress.matched[:, None, None]

@@ -10,13 +10,17 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from sieve_jax.models import sharding
+from sieve_jax.models.activations import activations_kept, kept_bytes
 from sieve_jax.models.buckets import length_bucket, power_bucket
 from sieve_jax.models.lora import projection_shapes
-from sieve_jax.models.memory import CACHE_SHARE, activations_kept
+from sieve_jax.models.model import FEATURE_SHARE
 from sieve_jax.models.scoring import HEAD_CHUNK, rows_at_once
 from sieve_jax.models.spec import DecoderSpec, ModelSpec
 from sieve_jax.models.weight_names import named_leaves
 from sieve_jax.models.weights import abstract_weights
+from sieve_jax.sampling.cache import CACHE_SHARE, cache_bytes_a_token
+
+__all__ = ["step_budget"]
 
 # Trained, reference, gradient, a micro-batch's gradient, and Adam's two moments; then the weights
 # and moments again, which the update keeps until it knows that the step was finite.
@@ -26,7 +30,7 @@ _FORWARD_COPIES, _BACKWARD_COPIES = 4, 14
 
 
 class Budget(NamedTuple):
-    weights: int  # Of both models.
+    weights: int  # Of both models, with the frames that they have encoded.
     adapters: int  # With their gradients and the optimiser.
     sampling: int  # The KV cache, and the sampler's temporaries.
     update: int  # The activations of a micro-batch.
@@ -43,6 +47,7 @@ def step_budget(agent: ModelSpec, verifier: ModelSpec, config: ConfigDict, limit
     shards, size = runtime.model_shards, jnp.dtype(config.agent.dtype).itemsize
     weights = weight_bytes(agent, size, shards)
     weights += weight_bytes(verifier, jnp.dtype(config.verifier.dtype).itemsize, shards)
+    weights += int(2 * min(FEATURE_SHARE * limit, runtime.feature_cache_gb * 2**30))
     adapters = _ADAPTER_COPIES * adapter_parameters(spec, config.agent.lora.rank)
     adapters += adapter_parameters(verifier.decoder, config.verifier.lora.rank)
 
@@ -54,7 +59,12 @@ def step_budget(agent: ModelSpec, verifier: ModelSpec, config: ConfigDict, limit
     lengths = {length_bucket(tokens) for tokens in (*range(64, context, 64), context)}
     update = max(
         update_bytes(
-            agent, rows_at_once(n, runtime.micro_batch_tokens, config.grpo.batch), n, size, shards
+            agent,
+            rows_at_once(n, runtime.micro_batch_tokens, config.grpo.batch),
+            n,
+            size,
+            shards,
+            limit,
         )
         for n in lengths
     )
@@ -73,28 +83,20 @@ def adapter_parameters(spec: DecoderSpec, rank: int) -> int:
     return spec.layers * rank * sum(map(sum, projection_shapes(spec).values()))
 
 
-def cache_bytes_a_token(spec: DecoderSpec, size: int, shards: int) -> int:
-    parts = sharding.parts("cache", (spec.layers, 1, spec.kv_heads), shards)
-    return 2 * size * spec.layers * spec.kv_heads * spec.head_size // parts
-
-
 def sampler_bytes(model: ModelSpec, runtime: ConfigDict, size: int) -> int:
     """Beside the cache: a layer at work on a prefill, a page of scores, and a wave's logits."""
     spec, tokens = model.decoder, runtime.prefill_tokens
     scores = 4 * 3 * tokens * spec.heads * runtime.page_tokens
-    logits = 4 * 8 * power_bucket(runtime.wave, 8) * spec.vocabulary
+    logits = 4 * (8 + runtime.draft_tokens) * power_bucket(runtime.wave, 8) * spec.vocabulary
     return _at_work(model, tokens, size, runtime.model_shards, _FORWARD_COPIES) + scores + logits
 
 
-def update_bytes(model: ModelSpec, rows: int, length: int, size: int, shards: int) -> int:
+def update_bytes(
+    model: ModelSpec, rows: int, length: int, size: int, shards: int, limit: float | None = None
+) -> int:
     """What the backward pass keeps of every layer, one layer at work, and a chunk of logits."""
     spec, tokens = model.decoder, rows * length
-    outputs = sum(outputs for _, outputs in projection_shapes(spec).values())
-    kept = {
-        "inputs": size * spec.width,
-        "costly": size * (outputs + spec.width + spec.heads * spec.head_size),
-        "all": 4 * 8 * outputs,
-    }[activations_kept(spec, tokens)]
+    kept = kept_bytes(spec, activations_kept(spec, tokens, limit, size), size)
     logits = 4 * 4 * rows * HEAD_CHUNK * spec.vocabulary
     return (
         tokens * spec.layers * kept

@@ -1,0 +1,74 @@
+"""Decides which rollouts play in the next wave, and which pages of the cache each one has."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from sieve_jax.models.chat import Tokens
+from sieve_jax.sampling.cache import SCRAP_PAGE
+from sieve_jax.sampling.grammar import Grammar
+
+__all__ = ["Reply", "Request"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Request:
+    rollout: Hashable  # Its later requests must extend this one's prompt and reply.
+    prompt: Tokens
+    seed: tuple[int, ...]  # All the randomness of the rollout, whatever shares its batch.
+    temperature: float = 1.0
+    top_p: float = 1.0
+    grammar: Grammar | None = None  # For all of a call's requests, or for none.
+    template: Sequence[int] = ()  # What to draft from. It changes the speed, and never the reply.
+
+
+class Reply(NamedTuple):
+    ids: tuple[int, ...]
+    logps: tuple[float, ...]
+
+
+@dataclasses.dataclass
+class Resident:
+    """A rollout's part of the cache."""
+
+    pages: list[int] = dataclasses.field(default_factory=list)
+    filled: int = 0  # How many of its tokens are there.
+
+
+class Scheduler:
+    def __init__(self, pages: int, page_tokens: int, reply_tokens: int, wave: int) -> None:
+        self.residents: dict[Hashable, Resident] = {}
+        self._free = list(range(pages - 1, SCRAP_PAGE, -1))
+        self._page_tokens, self._reply_tokens, self._wave = page_tokens, reply_tokens, wave
+
+    def admit(self, requests: Sequence[Request]) -> list[list[Request]]:
+        """Finds pages for as many requests as fit, earlier ones first.
+
+        New rollouts with one prompt come back as a group, so that it is read once.
+        """
+        groups: dict[Hashable, list[Request]] = {}
+        for request in requests:
+            known = request.rollout in self.residents
+            groups.setdefault(request if known else request.prompt, []).append(request)
+        admitted: list[list[Request]] = []
+        waiting, room = list(groups.values()), self._wave
+        while waiting and room:
+            group = waiting.pop(0)
+            needed = -(-(len(group[0].prompt) + self._reply_tokens) // self._page_tokens)
+            missing = needed - len(self.residents.get(group[0].rollout, Resident()).pages)
+            # The last rollouts in line give up their pages, and go on in a later wave.
+            while len(self._free) < missing and waiting:
+                self.release(waiting.pop()[0].rollout)
+            fit = min(room, 1 + (len(self._free) - missing) // needed)
+            if fit < 1 or (admitted and fit < len(group)):
+                break
+            admitted.append(group[:fit])
+            for request in admitted[-1]:
+                resident = self.residents.setdefault(request.rollout, Resident())
+                resident.pages += [self._free.pop() for _ in range(missing)]
+            room -= len(admitted[-1])
+        return admitted
+
+    def release(self, rollout: Hashable) -> None:
+        if rollout in self.residents:
+            self._free += self.residents.pop(rollout).pages

@@ -1,0 +1,1 @@
+"""What every stage that trains shares: batches, and the update."""
