@@ -47,7 +47,9 @@ def counts(step: Step) -> dict[str, float]:
     )
     for call in _named(step, "accumulate"):
         rows, length = _shape(call)
-        busy[call.stretch][call.cards] += rows * _gradient_flops(step.agent, length)
+        busy[call.stretch][call.cards] += (
+            rows * _gradient_flops(step.agent, length) / len(call.cards)
+        )
     needed = sum(_gradient_flops(step.agent, length) for length in _lengths(step))
     return {
         "tokens": sum(_lengths(step)),
@@ -82,7 +84,8 @@ def works(step: Step, audits: dict[str, Any]) -> Iterator[Work]:
                 found = _update(step, call, audits["update"])
             case _:
                 continue
-        yield Work(phases.get(call.stretch, "update"), call.stretch, call.cards[0], **found)
+        for card in call.cards:
+            yield Work(phases.get(call.stretch, "update"), call.stretch, card, **found)
 
 
 def _tower(call: Call) -> dict[str, Any]:
@@ -123,11 +126,14 @@ def _decode(model: Model, call: Call, audit: dict[str, int]) -> dict[str, Any]:
 
 
 def _update(step: Step, call: Call, audit: dict[str, int]) -> dict[str, Any]:
-    rows, length = _shape(call)
-    found = _whole_rows(step.agent, rows, length)
-    kept = activations_kept(step.agent.spec.decoder, rows * length, step.limit)
-    found["flops"] *= 2 + (kept == "inputs")
-    found["attention_flops"] *= 2 + _BACKWARD_ATTENTION
+    """A card's part. Cards that split a row trade its queries, keys, values and results."""
+    (rows, length), spec, cards = _shape(call), step.agent.spec.decoder, len(call.cards)
+    found, tokens = _whole_rows(step.agent, rows, length), rows * length // cards
+    found["flops"] *= (2 + (activations_kept(spec, tokens, step.limit) == "inputs")) / cards
+    found["attention_flops"] *= (2 + _BACKWARD_ATTENTION) / cards
+    traded = 2 * (spec.heads + spec.kv_heads) * spec.head_size
+    # In bfloat16: forward, again to recompute, and backward.
+    found["link_bytes"] = 3 * 2 * traded * tokens * spec.layers * (cards - 1) / cards
     return found | {"kernels": audit["kernels"], "host_syncs": audit["host_syncs"]}
 
 

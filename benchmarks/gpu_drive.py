@@ -49,7 +49,7 @@ class Call:
 
     def compile(self) -> Any:
         with _as_on_a_gpu():
-            return self.program.jitted.lower(*self.arguments).compile()
+            return self.program.lower(*self.arguments).compile()
 
 
 @dataclasses.dataclass
@@ -166,9 +166,9 @@ class _Cards:
         self.uploaded += sum(x.nbytes for x in leaves if isinstance(x, np.ndarray))
         made = program.name == "zeros" and program._function.__closure__
         shapes = tuple(map(_what_compiles, [*leaves, *(cell.cell_contents for cell in made or ())]))
-        variant = program.name, structure, shapes
+        variant = program.name, structure, shapes, self._running.size
         if variant not in self._results:
-            self._results[variant] = program.jitted.trace(*arguments).out_info
+            self._results[variant] = program.trace(*arguments).out_info
         cards = [self._devices.index(device) for device in self._running.devices.flat]
         self.calls.append(call := Call(program, arguments, variant, self._stretch, cards))
         everywhere = sharding.replicated(self._running)

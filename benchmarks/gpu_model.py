@@ -12,6 +12,7 @@ ASSUMPTIONS = {
     "matmul_share_of_peak": 0.55,  # With the elementwise kernels between the products.
     "attention_share_of_peak": 0.4,
     "share_of_bandwidth": 0.75,
+    "link_bytes_a_second": 100e9,  # From one card to the others: a third of an A100's NVLink.
     "seconds_a_kernel": 3e-6,
     "seconds_a_host_sync": 30e-6,
     "upload_bytes_a_second": 10e9,  # For the whole host, building the arrays included.
@@ -32,6 +33,7 @@ class Work:
     attention_flops: float = 0
     key_bytes: float = 0  # Likewise.
     other_bytes: float = 0  # Read and written by copies, or as attention's scores.
+    link_bytes: float = 0
     kernels: float = 0
     host_syncs: float = 0
     frames: int = 0
@@ -45,6 +47,7 @@ class Work:
             max(products, self.weight_bytes / bandwidth)
             + max(attention, self.key_bytes / bandwidth)
             + self.other_bytes / bandwidth
+            + self.link_bytes / given["link_bytes_a_second"]
             + self.kernels * given["seconds_a_kernel"]
             + self.host_syncs * given["seconds_a_host_sync"]
             + self.frames * given["host_seconds_a_frame"]

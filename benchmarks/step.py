@@ -1,16 +1,18 @@
 """One GRPO step on one device: ours, beside transformers + PEFT.
 
-    python benchmarks/step.py [--json] [--quick] [--transcript=compact] [--peers=tuned]
-    python benchmarks/step.py --config=fakesv --random_weights --rehearse --peers_python=PYTHON
+    python benchmarks/step.py --uneven --transcript=compact --peers=tuned --repeats=3 [--json]
+    python benchmarks/step.py --quick
 
 The models are those of --config, by default smol's. Every side has the same weights in bfloat16,
-the same rank-32 adapter and the same tokens: replies are fixed, and each side still runs a decode
-step for every token of them. Each side is a process.
+the same rank-32 adapter and the same tokens: replies are fixed, and each side still decodes them.
+Ours drafts the protocol's tags, as it always does, and never the script. Each side is a process,
+with the same warm-up and the same allocator settings.
 `usual` generates from the whole chat every turn; `tuned` keeps its cache and its image features.
 With --peers= ours runs alone. --rollout_only times our rollout alone, to compare --reads or
 --examples.
 """
 
+import os
 import pickle
 import subprocess
 import sys
@@ -24,22 +26,27 @@ from absl import flags
 from sieve_jax.configs.flags import Command
 from sieve_jax.errors import AlreadyReported, UserError
 from sieve_jax.models.hub import model_spec
+from sieve_jax.workflows.startup import _KEPT_BYTES
 
 command = Command(__doc__, shared=["config"])
 command.flags.set_default("config", "smol")
 _FLAGS: dict = {"flag_values": command.flags}
 flags.DEFINE_bool("quick", False, "4 rollouts of 3 reads on 4 slots, not 8 of 8 on 10.", **_FLAGS)
+flags.DEFINE_bool("uneven", False, "Rollouts of 4 to 16 reads, and old log-probs.", **_FLAGS)
+flags.DEFINE_integer("repeats", 1, "Timed steps, of which medians are taken.", 1, **_FLAGS)
 flags.DEFINE_enum("transcript", "full", ["full", "compact"], "The transcript's form.", **_FLAGS)
 flags.DEFINE_list("peers", ["usual", "tuned"], "Any of usual, tuned.", **_FLAGS)
 flags.DEFINE_integer("reads", None, "Reads a rollout, of which 3 in 8 are visual.", 2, 24, **_FLAGS)
 flags.DEFINE_integer("examples", 1, "Groups in the step. Peers take one.", 1, **_FLAGS)
 flags.DEFINE_bool("rollout_only", False, "No peers, verifier or update.", **_FLAGS)
 flags.DEFINE_bool("random_weights", False, "For Qwen3-VL: download nothing.", **_FLAGS)
-flags.DEFINE_bool("rehearse", False, "Each side runs the step once untimed, for a GPU.", **_FLAGS)
+flags.DEFINE_bool("rehearse", False, "Warm up on the whole step, not on two rollouts.", **_FLAGS)
 flags.DEFINE_bool("recompute", False, "Peers recompute activations, to fit memory.", **_FLAGS)
 flags.DEFINE_string("peers_python", sys.executable, "The Python that has torch and PEFT.", **_FLAGS)
 flags.register_validator("peers", lambda p: set(p) <= {"usual", "tuned"}, **_FLAGS)
 
+_UNEVEN_READS = 4, 6, 7, 8, 8, 9, 11, 16
+_ALLOCATOR = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(_KEPT_BYTES))
 _AGREEMENT = 0.1  # Mean gap of log-probs in nats, and relative gap of the gradient's norm.
 
 
@@ -48,7 +55,9 @@ def _call(python: str, function: str, *arguments: Any) -> tuple[Any, int]:
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(pickle.dumps(arguments))
         child = [python, str(Path(__file__).with_name("step_child.py")), function, file.name]
-        status = subprocess.run(child, stdout=2, check=False).returncode
+        status = subprocess.run(
+            child, stdout=2, env=os.environ | _ALLOCATOR, check=False
+        ).returncode
         if status < 0:
             raise UserError(f"{function} was ended by signal {-status}. Did memory run out?")
         if status:
@@ -58,7 +67,10 @@ def _call(python: str, function: str, *arguments: Any) -> tuple[Any, int]:
 
 def _side(name: str, python: str, function: str, *arguments: Any) -> dict[str, Any]:
     found, host_bytes = _call(python, function, *arguments)
-    print(f"{name}:", *(f"{k} {s:.1f} s" for k, s in found["seconds"].items()), file=sys.stderr)
+    runs = found["runs"] = [run | {"step": sum(run.values())} for run in found["runs"]]
+    found["seconds"] = {phase: float(np.median([run[phase] for run in runs])) for phase in runs[0]}
+    for run in runs:
+        print(f"{name}:", *(f"{phase} {s:.1f} s" for phase, s in run.items()), file=sys.stderr)
     found["peak_gib"] = (found.pop("device_peak_bytes") or host_bytes) / 2**30
     return found
 
@@ -82,9 +94,12 @@ def _use_random_weights(config: Any, folder: Path) -> None:
 def main() -> int:
     given, config = command.flags, command.config()
     group, reads, slots = (4, 3, 4) if given.quick else (8, 8, 10)
-    case = {"group": group, "reads": given.reads or reads, "slots": slots}
+    case: dict[str, Any] = {"reads": [given.reads or reads] * group, "slots": slots}
+    if given.uneven:
+        case = {"reads": _UNEVEN_READS[:group], "slots": 10}
     case |= {"agent": config.agent.model, "verifier": config.verifier.model}
-    for name in "transcript examples rollout_only random_weights rehearse recompute".split():  # noqa: SIM905
+    shared = "uneven repeats transcript examples rollout_only random_weights rehearse recompute"
+    for name in shared.split():
         case[name] = given[name].value
     names = [] if given.rollout_only else given.peers
     with tempfile.TemporaryDirectory() as folder:
@@ -97,8 +112,10 @@ def main() -> int:
         peers = {n: _side(n, given.peers_python, "step_peers.measure", n, work) for n in names}
 
     logps = ours.pop("logps")
-    for side in (ours, *peers.values()):
-        side["seconds"]["step"] = sum(side["seconds"].values())
+    ours["share_of_peak"] = {
+        phase: flops / ours["seconds"][phase] / ours["peak_gflops"] / 1e9
+        for phase, flops in ours["flops"].items()
+    }
     for peer in peers.values():
         peer["logp_gap"] = float(np.abs(np.subtract(peer.pop("logps"), logps)).mean())
         peer["gradient_gap"] = abs(peer["grad_norm"] / ours["grad_norm"] - 1)
@@ -130,8 +147,9 @@ def _describe(found: dict[str, Any]) -> str:
     notes = [
         "Decoding took {decoding[seconds]:.1f} s, at {decoding[share_of_bound]:.0%} of the "
         "bandwidth bound ({decoding[peak_gb_a_second]:.0f} GB/s). The device is {device}.",
-        "Rows have {tokens:.0f} tokens. Compiling took {compile:.0f} s before the step, and "
-        "{compile_while_timed:.0f} s within it.",
+        "It took {passes_per_token:.2f} passes over the weights a token.",
+        "Rows have {tokens:.0f} tokens. Compiling took {compile:.0f} s in the warm-up, and "
+        "{compile_while_timed:.0f} s after it.",
     ]
     lines += [note.format(**ours) for note in notes]
     return "\n".join(lines)

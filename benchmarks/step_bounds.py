@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from sieve_jax.agent.transcript import Transcript
-from sieve_jax.diagnostics.memory import adapter_parameters, cache_bytes_a_token
+from sieve_jax.diagnostics.memory import adapter_parameters
 from sieve_jax.models.chat import Tokens
 from sieve_jax.models.layers import einsum
 from sieve_jax.models.lora import projection_shapes
 from sieve_jax.models.model import Model
+from sieve_jax.sampling.cache import cache_bytes_a_token
 
 
 def decoder_flops(model: Model, tokens: int, sampled: int = 0, attention: float = 1) -> float:
@@ -32,13 +33,13 @@ def tower_flops(model: Model, rows: Iterable[Tokens]) -> float:
     )
 
 
-def decode_bytes(model: Model, chats: list[Transcript]) -> float:
-    """What decoding reads, in bfloat16: the weights once a step, and each row's keys and values."""
+def decode_bytes(model: Model, chats: list[Transcript], passes_a_token: float) -> float:
+    """What decoding reads, in bfloat16: in each pass the weights, and each row's keys and values."""
     spec = model.spec.decoder
-    steps = len(chats[0].generated) * math.ceil(len(chats) / model.runtime.wave)
+    steps = max(len(chat.generated) for chat in chats) * math.ceil(len(chats) / model.runtime.wave)
     weights = _dense(model) + spec.width * spec.vocabulary
     attended = sum(place for chat in chats for place in chat.generated)
-    return 2 * steps * weights + attended * cache_bytes_a_token(spec, size=2, shards=1)
+    return passes_a_token * (2 * steps * weights + attended * cache_bytes_a_token(spec, 2, 1))
 
 
 def peak_flops() -> float:

@@ -37,7 +37,10 @@ from sieve_jax.stages.grpo_step import grpo_learner, rollout_row, update
 
 
 class _Scripted(ModelPolicy):
-    """Decodes as usual, under a grammar that admits only the script's reply, fitted to 40 tokens."""
+    """Decodes as usual, under a grammar that admits only the script's reply, fitted to 40 tokens.
+
+    Drafts come from the request's template, which knows nothing of the grammar.
+    """
 
     scripts: dict[Episode, list[Address]]
 
@@ -57,10 +60,10 @@ class _Scripted(ModelPolicy):
 
 
 def measure(case: dict[str, Any], settings: dict[str, Any], folder: str) -> dict[str, Any]:
-    """One step on one device, after two rollouts on other frames have compiled it.
+    """Steps on one device, each on new frames, after a warm-up.
 
-    A shape that those two do not reach is compiled in the timed step, and counts against us. The
-    adapters go to `folder`.
+    A shape that the warm-up does not reach is compiled in the first timed step, and counts against
+    us. The adapters go to `folder`.
     """
     compiling: list[float] = []
 
@@ -75,25 +78,21 @@ def measure(case: dict[str, Any], settings: dict[str, Any], folder: str) -> dict
     one = config.agent.model == config.verifier.model
     verifier, its_files = (agent, agent_files) if one else _load(config, "verifier", Path(folder))
 
-    small = {} if case["rehearse"] else {"examples": 1, "group": 2}
+    small = {} if case["rehearse"] else {"examples": 1, "reads": case["reads"][:2]}
     _step(agent, verifier, config, case | small, seed=0)
     before = sum(compiling)
-    found = _step(agent, verifier, config, case, seed=1)
+    runs = [_step(agent, verifier, config, case, 1 + i) for i in range(case["repeats"])]
+    found = runs[-1] | {"runs": [run["seconds"] for run in runs]}
     found |= {"compile": before, "compile_while_timed": sum(compiling) - before}
     found["device_peak_bytes"] = (device.memory_stats() or {}).get("peak_bytes_in_use", 0)
     found["work"] |= {"agent": agent_files, "verifier": its_files}
     found["work"]["device"] = "cuda" if device.platform == "gpu" else device.platform
 
-    seconds, peak, bandwidth = found["seconds"], bounds.peak_flops(), bounds.peak_bandwidth()
-    shares = {phase: flops / seconds[phase] / peak for phase, flops in found["flops"].items()}
+    peak, bandwidth = bounds.peak_flops(), bounds.peak_bandwidth()
     decoding = found["decoding"]
     decoding["share_of_bound"] = decoding["bytes"] / bandwidth / decoding["seconds"]
     decoding["peak_gb_a_second"] = bandwidth / 1e9
-    return found | {
-        "device": device.device_kind,
-        "peak_gflops": peak / 1e9,
-        "share_of_peak": shares,
-    }
+    return found | {"device": device.device_kind, "peak_gflops": peak / 1e9}
 
 
 def _load(config: ConfigDict, role: str, folder: Path) -> tuple[Model, dict[str, str]]:
@@ -120,6 +119,9 @@ def _step(
     verify(verifier, cases, rules)
     clock.append(time.perf_counter())
     rows = {i: rollout_row(chat, (i,), 1 - 1.5 * (i % 2)) for i, chat in enumerate(chats)}
+    if case["uneven"]:  # As `update` does in a step of several batches.
+        for row, logps in zip(rows.values(), learner.logps([*rows.values()]), strict=True):
+            row.extras.update(old=logps, has_old=1)
     metrics = update(learner, rows, list(rows), agent.adapters, config.grpo)
     jax.block_until_ready(learner.trained)
     clock.append(time.perf_counter())
@@ -131,6 +133,7 @@ def _step(
     # The backward pass has one product for each of a frozen layer's, and two for attention's.
     flops["update"] = sum(
         2 * bounds.decoder_flops(agent, len(chat.tokens), len(chat.generated), attention=1.5)
+        + case["uneven"] * bounds.decoder_flops(agent, len(chat.tokens), len(chat.generated))
         for chat in chats
     )
     rollouts = [
@@ -138,9 +141,10 @@ def _step(
         for chat, row in zip(chats, rows.values(), strict=True)
     ]
     work = {
-        "rollouts": rollouts[: case["group"]],
-        "questions": [_plain(question) for question in questions[: case["group"]]],
+        "rollouts": rollouts[: len(case["reads"])],
+        "questions": [_plain(question) for question in questions[: len(case["reads"])]],
         "reply_tokens": REPLY_TOKENS,
+        "clip": (config.grpo.clip.low, config.grpo.clip.high),
         "sayable": agent.chat.sayable.tolist(),
     }
     return found | {"grad_norm": float(metrics["grad_norm"]), "work": work}
@@ -175,11 +179,14 @@ def _roll_out(
         "flops": {"rollout": whole - shared + towers},
         "decoding": {
             "seconds": sum(decoding),
-            "bytes": bounds.decode_bytes(model, chats),
+            "bytes": bounds.decode_bytes(
+                model, chats, policy.sampler.passes / policy.sampler.generated
+            ),
         },
         "tokens": float(np.mean([len(chat.tokens) for chat in chats])),
+        "passes_per_token": policy.sampler.passes / policy.sampler.generated,
         "prefilled": policy.sampler.prefilled,
-        "logps": [chat.sampled_logps for chat in chats[: case["group"]]],
+        "logps": [logp for chat in chats[: len(case["reads"])] for logp in chat.sampled_logps],
     }
 
 

@@ -38,6 +38,9 @@ class Usual:
         """Drops what the last step left."""
         self.model.zero_grad()
 
+    def keep(self, places: list[int]) -> None:
+        """Told which rows of the last turn go on."""
+
     def turn(self, rows: list[Row], starts: list[int]) -> torch.Tensor:
         """The log-probs of the replies that begin at `starts`, a decode step for each token."""
         script, found = self.script(rows, starts), list[torch.Tensor]()
@@ -90,6 +93,14 @@ class Tuned(Usual):
         self.features: dict[Picture, torch.Tensor] = {}
         self.placed: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.cache, self.filled = transformers.DynamicCache(), list[int]()
+
+    def keep(self, places: list[int]) -> None:
+        """Drops the rows that have ended, and the columns that only they had filled."""
+        self.cache.batch_select_indices(self.tensor(places))
+        self.filled, used = [self.filled[i] for i in places], self.mask[places].any(0).bool()
+        self.mask = self.mask[places][:, used]
+        for layer in self.cache.layers:
+            layer.keys, layer.values = layer.keys[:, :, used], layer.values[:, :, used]
 
     def turn(self, rows: list[Row], starts: list[int]) -> torch.Tensor:
         if not self.filled:
@@ -198,10 +209,26 @@ def measure(name: str, work: dict[str, Any]) -> dict[str, Any]:
     kind = {"usual": Usual, "tuned": Tuned}[name]
     agent = kind(work["agent"], work)
     verifier = agent if work["verifier"] == work["agent"] else kind(work["verifier"], work)
-    if work["rehearse"]:
-        _step(agent, verifier, work, learning_rate=0)
-    found = _step(agent, verifier, work, learning_rate=5e-7)
-    return found | {"device_peak_bytes": torch.cuda.max_memory_allocated()}
+    small = {} if work["rehearse"] else {name: work[name][:2] for name in ("rollouts", "questions")}
+    _step(agent, verifier, work | small, learning_rate=0)
+    runs = [_step(agent, verifier, work, learning_rate=5e-7) for _ in range(work["repeats"])]
+    seconds = [run["seconds"] for run in runs]
+    return runs[0] | {"runs": seconds, "device_peak_bytes": torch.cuda.max_memory_allocated()}
+
+
+def _roll_out(agent: Usual, rows: list[Row]) -> list[float]:
+    """The log-probs of all replies, a row after another. A row that has ended leaves the batch."""
+    starts, running = [row["generated"][:: agent.reply] for row in rows], list(range(len(rows)))
+    found: list[list[torch.Tensor]] = [[] for _ in rows]
+    for turn in range(max(map(len, starts))):
+        going_on = [at for at, i in enumerate(running) if turn < len(starts[i])]
+        if len(going_on) < len(running):
+            agent.keep(going_on)
+            running = [running[at] for at in going_on]
+        logps = agent.turn([rows[i] for i in running], [starts[i][turn] for i in running])
+        for i, reply in zip(running, logps, strict=True):
+            found[i].append(reply)
+    return torch.cat([reply for row in found for reply in row]).tolist()
 
 
 def _step(
@@ -211,28 +238,33 @@ def _step(
         torch.get_device_module(agent.device).synchronize()
         return time.perf_counter()
 
+    def scored(row: Row) -> torch.Tensor:
+        at = agent.tensor(row["generated"])
+        with torch.autocast(work["device"], torch.bfloat16):
+            return agent.logps(agent.logits(row, at - 1), agent.tensor(row["ids"])[at])
+
     rows = work["rollouts"]
     trained = [parameter for parameter in agent.model.parameters() if parameter.requires_grad]
     optimiser = torch.optim.AdamW(trained, learning_rate, fused=True)
-    starts = np.array([row["generated"][:: agent.reply] for row in rows]).T.tolist()
     for peer in (agent, verifier):
         peer.forget()
         peer.model.eval()
 
     clock = [now()]
     with torch.no_grad(), torch.autocast(work["device"], torch.bfloat16):
-        logps = torch.cat([agent.turn(rows, turn) for turn in starts], 1)
+        logps = _roll_out(agent, rows)
         clock.append(now())
         verifier.verify(work["questions"])
         clock.append(now())
+        olds = [scored(row) if work["uneven"] else None for row in rows]
     agent.model.train()
-    for row in rows:
-        at = agent.tensor(row["generated"])
-        with torch.autocast(work["device"], torch.bfloat16):
-            logp = agent.logps(agent.logits(row, at - 1), agent.tensor(row["ids"])[at])
-        (-row["advantage"] * (logp - logp.detach()).exp().mean() / len(rows)).backward()
+    for row, old in zip(rows, olds, strict=True):
+        logp = scored(row)
+        ratio = (logp - (logp.detach() if old is None else old)).exp()
+        gains = (row["advantage"] * each for each in (ratio, ratio.clamp(*work["clip"])))
+        (-torch.minimum(*gains).mean() / len(rows)).backward()
     norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
     optimiser.step()
     clock.append(now())
     seconds = dict(zip(("rollout", "verify", "update"), np.diff(clock).tolist(), strict=True))
-    return {"seconds": seconds, "logps": logps.tolist(), "grad_norm": float(norm)}
+    return {"seconds": seconds, "logps": logps, "grad_norm": float(norm)}

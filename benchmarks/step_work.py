@@ -18,12 +18,13 @@ NOTE = " ".join(_WORDS[:6])
 
 
 def scripted_episodes(case: dict[str, Any], seed: int) -> dict[Episode, list[Address]]:
-    """Each rollout, and what it is to read. Seeds 0 and 1 share no frame."""
-    examples = [_example(case["slots"], 1000 * (2 * i + seed)) for i in range(case["examples"])]
+    """Each rollout, and what it is to read. No two seeds share a frame."""
+    numbers = range(seed * case["examples"], (seed + 1) * case["examples"])
+    examples = [_example(case["slots"], 1000 * number) for number in numbers]
     return {
-        Episode(example): _script(case, rollout)
+        Episode(example): _script(case["slots"], reads, rollout)
         for example in examples
-        for rollout in range(case["group"])
+        for rollout, reads in enumerate(case["reads"])
     }
 
 
@@ -50,11 +51,11 @@ def _example(slots: int, seed: int) -> Example:
     return Example("", text(20).text, Label.FAKE, "train", Evidence(tuple(made)))
 
 
-def _script(case: dict[str, Any], rollout: int) -> list[Address]:
+def _script(slots: int, count: int, rollout: int) -> list[Address]:
     """One CTX read to two KEY reads, among the text reads."""
-    rng, visual = np.random.default_rng(rollout), round(case["reads"] * 3 / 8)
-    slots = rng.permutation(case["slots"]).tolist()
-    seen = [Address(slot, 2 if i % 3 == 2 else 3) for i, slot in enumerate(slots[:visual])]
-    texts = rng.permutation(2 * case["slots"])[: case["reads"] - visual].tolist()
+    rng, visual = np.random.default_rng(rollout), round(count * 3 / 8)
+    looked_at = rng.permutation(slots).tolist()[:visual]
+    seen = [Address(slot, 2 if i % 3 == 2 else 3) for i, slot in enumerate(looked_at)]
+    texts = rng.permutation(2 * slots)[: count - visual].tolist()
     reads = seen + [Address(*divmod(cell, 2)) for cell in texts]
     return [reads[i] for i in rng.permutation(len(reads))]

@@ -1,4 +1,4 @@
-"""The sampler's two compiled programs: read a prompt into the cache, and sample a whole reply."""
+"""Frozen: `models.decoding`, which sampled one token a pass."""
 
 import functools
 from typing import NamedTuple
@@ -7,11 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from sieve_jax.models.cache import Cache, attend_cached
+from sieve_jax._released.cache import Cache, attend_cached
 from sieve_jax.models.decoder import Decoder, Inputs
 from sieve_jax.models.grammar import Grammars, Progress
 from sieve_jax.models.lora import Adapters
 from sieve_jax.models.scoring import policy_logits
+from sieve_jax.sampling.draw import draw
+
+__all__ = ["Rows", "decode", "draw", "prefill"]
 
 
 class Rows(NamedTuple):
@@ -95,29 +98,3 @@ def decode(
     )
     end = jax.lax.while_loop(lambda s: s.running.any() & (s.step < longest), advance, start)
     return end.cache, end.replies, end.logps
-
-
-def draw(
-    probs: Float[Array, "B V"], top_p: Float[Array, " B"], uniform: Float[Array, " B"]
-) -> Int[Array, " B"]:
-    """Samples each row's nucleus by inverting its distribution function."""
-    probs = jax.lax.cond((top_p < 1).any(), _nucleus, lambda probs, _: probs, probs, top_p)
-    # Rounding may lift a running sum at a token of probability 0, which must never be drawn.
-    reached = jnp.where(probs > 0, jnp.cumsum(probs, axis=-1), -1)
-    return (reached >= uniform[:, None] * reached.max(-1, keepdims=True)).argmax(-1)
-
-
-def _nucleus(probs: Array, top_p: Array) -> Array:
-    """Keeps the fewest likeliest tokens that hold `top_p` of the mass.
-
-    Positive floats order as their bits do, so the cut is found a bit at a time, without a sort.
-    """
-    bits = probs.view(jnp.int32)
-
-    def try_bit(step: Array, cut: Array) -> Array:
-        raised = cut | (1 << (29 - step))
-        mass = jnp.where(bits >= raised[:, None], probs, 0).sum(-1)
-        return jnp.where((mass >= top_p) & (top_p < 1), raised, cut)
-
-    cut = jax.lax.fori_loop(0, 30, try_bit, jnp.zeros(len(probs), jnp.int32))
-    return jnp.where(bits >= cut[:, None], probs, 0)

@@ -15,7 +15,7 @@ from sieve_jax.agent.transcript import Transcript
 from sieve_jax.models import sharding
 from sieve_jax.models.chat import Chat, Message
 from sieve_jax.models.model import Model
-from sieve_jax.sampling.drafts import GAP, START
+from sieve_jax.sampling.drafts import GAP, NOTHING, START
 from sieve_jax.sampling.grammar import Grammar
 from sieve_jax.sampling.sampler import Sampler
 from sieve_jax.sampling.scheduler import Request
@@ -78,7 +78,7 @@ def _reply_template(chat: Chat, with_note: bool) -> tuple[int, ...]:
     read, stop = encode(protocol.READ), encode(protocol.STOP)
     # Until the two part, a read is the better guess.
     parting = next(at for at, (a, b) in enumerate(zip(read, stop, strict=False)) if a != b)
-    return START, *read, GAP, *stop[parting:]
+    return START, *read, NOTHING, *stop[parting:]
 
 
 def reply_grammar(chat: Chat, episode: Episode, rules: Rules) -> Grammar:

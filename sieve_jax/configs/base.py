@@ -58,6 +58,7 @@ def paper_config(name: str) -> ConfigDict:
             "model_shards": 1,  # Devices that hold one copy of the weights.
             "attention": "auto",  # Or "blockwise", "cudnn", "cudnn_emulated", "splash".
             "micro_batch_tokens": 4096,  # What shorter rows are batched up to in the update.
+            "split_tokens": 16_384,  # A longer row trains on all of a host's devices; 0 never.
             "cache_tokens": 0,  # The KV cache of a data shard; 0 sizes it from free memory.
             "page_tokens": 1024,
             "prefill_tokens": 4096,

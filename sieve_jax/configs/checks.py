@@ -31,7 +31,8 @@ _RANGES = [
         """env.images sft_agent.generated sft_verifier.agent_rollouts sft_agent.learning_rate
         sft_verifier.learning_rate grpo.learning_rate grpo.kl_weight eval.temperature
         data.synthetic.train data.synthetic.val data.synthetic.test runtime.cache_tokens
-        runtime.feature_cache_gb runtime.checkpoint_minutes runtime.validate_every""",
+        runtime.feature_cache_gb runtime.checkpoint_minutes runtime.validate_every
+        runtime.split_tokens""",
     ),
     (
         "at least 0 and under 1",

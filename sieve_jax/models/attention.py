@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from sieve_jax.models.layers import costly_residual, einsum
+from sieve_jax.models.layers import costly_residual, einsum, narrow
 
 _MASKED = -1e30
 
@@ -33,9 +33,10 @@ def attend_blocks(
         k, v = fetch(j)
         scores = _scores(q, k, query_index, j * block)
         new_peak = jnp.maximum(peak, scores.max(-1))
-        weights, decay = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)
-        total = total * decay[..., None] + einsum("bkqs,bkse->bkqe", weights.astype(v.dtype), v)
-        return total, mass * decay + weights.sum(-1), new_peak
+        weights = narrow(jnp.exp(scores - new_peak[..., None]), v.dtype)
+        decay = jnp.exp(peak - new_peak)
+        total = total * decay[..., None] + einsum("bkqs,bkse->bkqe", weights, v)
+        return total, mass * decay + weights.sum(-1, jnp.float32), new_peak
 
     empty = jnp.zeros(q.shape), jnp.zeros(q.shape[:-1]), jnp.full(q.shape[:-1], _MASKED)
     total, mass, peak = jax.lax.fori_loop(0, query_index.max() // block + 1, add_block, empty)
@@ -110,11 +111,11 @@ def _causal_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array, Arra
             scores = _scores(q_i, k[j], _query_index(i, q_i, block), j * block)
             weights = jnp.exp(scores - log_mass_i[..., None])
             effect = einsum("bkqe,bkse->bkqs", grad_i, v[j]) - mean_effect_i[..., None]
-            d_scores = (weights * effect * q.shape[-1] ** -0.5).astype(dtype)
+            d_scores = narrow(weights * effect * q.shape[-1] ** -0.5, dtype)
             return (
                 dq + einsum("bkqs,bkse->bkqe", d_scores, k[j]),
                 dk.at[j].add(einsum("bkeq,bkqs->bkes", q_across, d_scores)),
-                dv.at[j].add(einsum("bkeq,bkqs->bkes", grad_across, weights.astype(dtype))),
+                dv.at[j].add(einsum("bkeq,bkqs->bkes", grad_across, narrow(weights, dtype))),
             )
 
         dq, dk, dv = jax.lax.fori_loop(0, i + 1, add_block, (jnp.zeros(q_i.shape), *carry))

@@ -1,10 +1,17 @@
 """Rounds sizes up to a few values, since each new shape is a compile."""
 
 
-def length_bucket(tokens: int) -> int:
-    """64, 128, 192, 256, 384, 512, 768, 1024; then four sizes to each doubling: 1280, 1536, ..."""
-    step = max(64, power_bucket(tokens) // (4 if tokens <= 1024 else 8))
+def length_bucket(tokens: int, sizes: int = 4) -> int:
+    """64, 128, 192, 256, 384, 512, 768, 1024; then so many `sizes` to each doubling."""
+    step = max(64, power_bucket(tokens) // (4 if tokens <= 1024 else 2 * sizes))
     return -(-tokens // step) * step
+
+
+def row_bucket(tokens: int, platform: str, backward: bool) -> int:
+    """The length that a whole row is padded to, by what padding costs there against a compile."""
+    if platform == "cpu":
+        return length_bucket(tokens, 4 if tokens <= 2048 else 8)
+    return length_bucket(tokens) if backward else length_bucket(max(tokens, 1024), 2)
 
 
 def power_bucket(count: int, least: int = 1) -> int:

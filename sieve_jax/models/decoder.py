@@ -81,7 +81,8 @@ class Layer(nnx.Module):
         x += linear("o_proj", attended.reshape(*x.shape[:2], -1))
 
         h = self.mlp_norm(x)
-        x += linear("down_proj", jax.nn.silu(linear("gate_proj", h)) * linear("up_proj", h))
+        gate, up = (linear(name, h).astype(jnp.float32) for name in ("gate_proj", "up_proj"))
+        x += linear("down_proj", (jax.nn.silu(gate) * up).astype(x.dtype))
         return x, cache
 
 

@@ -25,10 +25,15 @@ _TOLERANCE = 0.03  # Of the error's norm over the result's; bfloat16 alone gives
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A `decoder.Attend` for whole rows. Rows are padded on the right, so no mask is needed."""
+    """A `decoder.Attend` for whole rows. Rows are padded on the right, so no mask is needed.
+
+    The mesh's data shards have different rows or, if `splits_rows`, different tokens of each row.
+    They then trade tokens for heads to attend, and back.
+    """
 
     name: str
     mesh: Mesh
+    splits_rows: bool = False
 
     def __call__(self, q: Array, k: Array, v: Array, *_: object) -> tuple[Array, None]:
         block = 256 if sharding.platform(self.mesh) == "cpu" else 1024
@@ -38,11 +43,18 @@ class Kernel:
             "cudnn_emulated": functools.partial(blockwise, block=block),
             "splash": _splash,
         }
-        spec = PartitionSpec("data", None, sharding.model_axis(self.mesh, k.shape[2]))
+        model = sharding.model_axis(self.mesh, k.shape[2])
+        outside = spec = PartitionSpec("data", None, model)
+        if self.splits_rows:
+            outside = PartitionSpec(None, "data", model)
+            spec = PartitionSpec(None, None, ("model", "data"))
         local = jax.shard_map(
             kernels[self.name], mesh=self.mesh, in_specs=spec, out_specs=spec, check_vma=False
         )
-        return local(q, k, v), None
+        place = functools.partial(
+            jax.lax.with_sharding_constraint, shardings=NamedSharding(self.mesh, outside)
+        )
+        return place(local(*place((q, k, v)))), None
 
 
 def keeps_layers_apart(kernel: str, dtype: jnp.dtype) -> bool:

@@ -34,6 +34,16 @@ def from_storage(x: Array) -> Array:
     return x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x
 
 
+def narrow(x: Array, dtype: DTypeLike) -> Array:
+    """`x.astype(dtype)` for float32 that needs no gradient, with halves rounded away from zero.
+
+    XLA's CPU compiler makes bfloat16 in a slow pass of its own. On integers it fuses the rounding.
+    """
+    if storage_dtype(dtype, jax.default_backend()) == dtype:
+        return x.astype(dtype)
+    return from_storage(((x.view(jnp.uint32) + 0x8000) >> 16).astype(jnp.uint16))
+
+
 @jax.custom_jvp
 def costly(x: Array) -> Array:
     """Marks an activation that the backward pass keeps, memory permitting, rather than recompute."""
@@ -73,7 +83,7 @@ def _project_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, A
 
 def _outer_sum(a: Float[Array, "... I"], b: Float[Array, "... J"]) -> Float[Array, "I J"]:
     across = jax.lax.optimization_barrier(a.reshape(-1, a.shape[-1]).T)
-    return einsum("it,tj->ij", across, b.reshape(-1, b.shape[-1]))
+    return jax.lax.optimization_barrier(einsum("it,tj->ij", across, b.reshape(-1, b.shape[-1])))
 
 
 project.defvjp(lambda x, weight: (project(x, weight), (x, weight)), _project_backward)
@@ -81,7 +91,10 @@ project.defvjp(lambda x, weight: (project(x, weight), (x, weight)), _project_bac
 
 def rotate(x: Float[Array, "B T H E"], angles: Float[Array, "B T E/2"]) -> Array:
     """Rotary position embedding, pairing each head's two halves."""
-    cos, sin = jnp.cos(angles)[:, :, None], jnp.sin(angles)[:, :, None]
+    # Without the barrier they are fused into what follows, and worked out again for every head.
+    cos, sin = jax.lax.optimization_barrier(
+        (jnp.cos(angles)[:, :, None], jnp.sin(angles)[:, :, None])
+    )
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
     return turned.astype(x.dtype)

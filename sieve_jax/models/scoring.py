@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, UInt32
 
 from sieve_jax.models import sharding
-from sieve_jax.models.buckets import length_bucket
+from sieve_jax.models.buckets import row_bucket
 from sieve_jax.models.chat import Tokens
 from sieve_jax.models.decoder import Decoder, Inputs
 from sieve_jax.models.kernels import Kernel
@@ -92,7 +92,9 @@ def next_token(
         kernel, calls = Kernel(model.kernel, replica), []
         waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         while waiting:
-            length = length_bucket(len(prompts[waiting[0]]))
+            length = row_bucket(
+                len(prompts[waiting[0]]), sharding.platform(replica), backward=False
+            )
             rows = rows_at_once(length, model.runtime.prefill_tokens, model.runtime.wave)
             batch, waiting = waiting[:rows], waiting[rows:]
             spans = [Span(prompts[index], 0, len(prompts[index])) for index in batch]

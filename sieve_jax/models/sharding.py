@@ -112,6 +112,11 @@ def replicas(mesh: Mesh) -> list[Mesh]:
     return [Mesh(row[None], mesh.axis_names) for row in rows]
 
 
+def host_mesh(mesh: Mesh) -> Mesh:
+    """All of this process's replicas, as one mesh."""
+    return Mesh(np.concatenate([replica.devices for replica in replicas(mesh)]), mesh.axis_names)
+
+
 def on_replica(tree: Any, replica: Mesh) -> Any:
     """A view of weights that are already on the mesh; nothing is copied."""
 

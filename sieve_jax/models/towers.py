@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from sieve_jax.models.layers import Embedding, LayerNorm, Linear, einsum, rotate
+from sieve_jax.models.layers import Embedding, LayerNorm, Linear, einsum, narrow, rotate
 from sieve_jax.models.spec import TowerSpec
 
 _VISION_ROPE_THETA = 10_000.0
@@ -41,7 +41,8 @@ class _Blocks(nnx.Module):
         if angles is not None:
             q, k = rotate(q, angles), rotate(k, angles)
         x += self.out(_attend(q, k, v, real).reshape(x.shape))
-        return x + self.fc2(jax.nn.gelu(self.fc1(self.norm2(x)), approximate=True))
+        inner = jax.nn.gelu(self.fc1(self.norm2(x)).astype(jnp.float32), approximate=True)
+        return x + self.fc2(narrow(inner, x.dtype))
 
 
 def _attend(q: Array, k: Array, v: Array, real: Array) -> Float[Array, "B P H E"]:
@@ -49,7 +50,7 @@ def _attend(q: Array, k: Array, v: Array, real: Array) -> Float[Array, "B P H E"
 
     def head(q: Array, k: Array, v: Array) -> Array:
         scores = einsum("bqe,bke->bqk", q, k) * q.shape[-1] ** -0.5
-        weights = jax.nn.softmax(jnp.where(real[:, None], scores, -1e30)).astype(v.dtype)
+        weights = narrow(jax.nn.softmax(jnp.where(real[:, None], scores, -1e30)), v.dtype)
         return einsum("bqk,bke->bqe", weights, v).astype(v.dtype)
 
     def in_turn(*heads: Array) -> Array:

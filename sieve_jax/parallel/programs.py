@@ -30,13 +30,17 @@ class Program:
         flags = _GPU_OPTIONS if jax.default_backend() == "gpu" else None
         return jax.jit(self._function, compiler_options=flags, **self._options)
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __getattr__(self, name: str) -> Any:
+        """`lower`, `trace` and whatever else a jitted function has."""
+        return getattr(self.jitted, name)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
         mine = threading.Event()
         first = _FIRST_CALLS.setdefault((self.name, _shapes(arguments)), mine)
         if first is not mine:
             first.wait()
         try:
-            return self.jitted(*arguments)
+            return self.jitted(*arguments, **named)
         finally:
             mine.set()
 

@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from sieve_jax.models import sharding
 from sieve_jax.models.attention import attend_blocks, fold_heads, unfold_heads
+from sieve_jax.models.buckets import power_bucket
 from sieve_jax.models.layers import from_storage, storage_dtype
 from sieve_jax.models.spec import DecoderSpec
 from sieve_jax.sampling.cache import Cache, Segments
@@ -27,6 +28,10 @@ class BlockwiseAttention:
         stored = storage_dtype(dtype, sharding.platform(self.replica))
         placed = sharding.sharding_of("cache", shape, self.replica)
         return Cache(*(sharding.zeros(shape, stored, placed) for _ in Cache._fields))
+
+    def decode_rows(self, count: int) -> int:
+        """Padding attends too, so the last rollouts of a wave get a small batch."""
+        return 2 if count <= 2 else power_bucket(count, 8)
 
     def prefill_shapes(self, rows: int) -> list[BatchShape]:
         """The largest first. Any row may be of another rollout."""

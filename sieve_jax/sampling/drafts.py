@@ -2,36 +2,34 @@
 
 A pass over the weights checks several guesses for the price of one token. Only guesses that are
 drawn anyway are kept, so a template changes no reply.
+
+A reply is followed through its template by a `fit`: for each place, how well the tokens so far
+match the template up to there. A tokenizer may merge the edge of a tag into the text beside it, and
+a model may leave the template, so a match may skip or jump, at a price.
 """
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-__all__ = ["GAP", "START"]
+__all__ = ["GAP", "NOTHING", "START"]
 
-# In a template, beside token ids: where a reply begins; text of the model's own; and padding.
+# In a template, beside token ids: its first place; tokens of the model's own; and no token at all.
 START, GAP, NOTHING = -3, -2, -1
-_LOOK_BACK = 4
+_MATCH, _SKIP, _JUMP, _LOST = 2, -1, -3, -(2**20)
 
 
-def draft(
-    template: Int[Array, " M"], reply: Int[Array, " R"], said: Array, count: int
-) -> Int[Array, " count"]:
-    """What follows the place in the template that best matches the last of the `said` tokens.
-
-    A guess that is negative is none. Of equal places, the one before the most fixed text wins.
-    """
-    place, back = jnp.arange(len(template)), jnp.arange(_LOOK_BACK)
-    recent = jnp.where(back < said, reply[said - 1 - back], START)
-    before = jnp.where(place[:, None] >= back, template[place[:, None] - back], NOTHING)
-    points = jnp.where(before == recent, 2, (before == GAP) & (recent >= 0))
-    score = (points * jnp.cumprod(points > 0, axis=1)).sum(1)
-
-    padded = jnp.pad(template, (0, count + 1), constant_values=NOTHING)
-    following = padded[place[:, None] + 1 + jnp.arange(count + 1)]
-    fixed = jnp.cumprod(following >= 0, axis=1).sum(1)
-    return following[jnp.argmax(score * (count + 2) + fixed), :count]
+def first_fit(template: Int[Array, " M"]) -> Int[Array, " M"]:
+    return jnp.where(template == START, 0, _LOST).astype(jnp.int32)
 
 
-drafts = jax.vmap(draft, in_axes=(0, 0, 0, None))
+def next_fit(template: Int[Array, " M"], fit: Int[Array, " M"], token: Array) -> Int[Array, " M"]:
+    behind = jnp.pad(fit, (2, 0), constant_values=_LOST)
+    arriving = jnp.maximum(jnp.maximum(behind[1:-1], behind[:-2] + _SKIP), fit.max() + _JUMP)
+    in_a_gap = jnp.where(template == GAP, jnp.maximum(arriving, fit), _LOST)
+    return jnp.where(template == token, arriving + _MATCH, in_a_gap)
+
+
+def guess(template: Int[Array, " M"], fit: Int[Array, " M"], count: int) -> Int[Array, " count"]:
+    """What follows the best place. A guess that is negative is none."""
+    following = fit.argmax() + 1 + jnp.arange(count)
+    return jnp.take(template, following, mode="fill", fill_value=NOTHING)

@@ -39,6 +39,10 @@ class FusedAttention:
         zeros = functools.partial(sharding.zeros, shape, dtype, placed)
         return [Cache(zeros(), zeros()) for _ in range(spec.layers)]
 
+    def decode_rows(self, count: int) -> int:
+        """A GPU multiplies this many rows in the time that it takes to read the weights."""
+        return power_bucket(count, 16)
+
     def prefill_shapes(self, rows: int) -> list[BatchShape]:
         """The largest first. A history is gathered for every run, so there are few."""
         quarter = max(1, rows // 4)

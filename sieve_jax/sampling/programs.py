@@ -11,9 +11,9 @@ from sieve_jax.models.decoder import Decoder, Inputs
 from sieve_jax.models.lora import Adapters
 from sieve_jax.models.scoring import policy_logits
 from sieve_jax.parallel.programs import program
+from sieve_jax.sampling import drafts
 from sieve_jax.sampling.attention import CachedAttention
 from sieve_jax.sampling.cache import Segments
-from sieve_jax.sampling.drafts import NOTHING, drafts
 from sieve_jax.sampling.draw import draw
 from sieve_jax.sampling.grammar import Grammars, Progress
 
@@ -44,6 +44,7 @@ class Replies(NamedTuple):
     said: Int[Array, " B"]  # How many tokens each has.
     running: Bool[Array, " B"]
     passes: Int[Array, " B"]  # How many passes over the weights they took.
+    fit: Int[Array, "B M"]  # To their templates.
     progress: Progress | None
 
 
@@ -80,7 +81,7 @@ def decode(
         cache, replies = carry
         said, running = replies.said, replies.running
         last = jnp.where(said > 0, replies.ids[jnp.arange(count), said - 1], rows.token)
-        guesses = drafts(rows.template, replies.ids, said, width - 1)
+        guesses = jax.vmap(drafts.guess, (0, 0, None))(rows.template, replies.fit, width - 1)
         tokens = jnp.column_stack([last, jnp.maximum(guesses, 0)])
         positions = (rows.position + said)[:, None] + jnp.arange(width)
         inputs = Inputs(tokens, jnp.repeat(positions[..., None], 3, axis=2), None)
@@ -89,7 +90,7 @@ def decode(
         hidden, cache = decoder(inputs, adapters, attend, cache)
 
         logits = policy_logits(decoder, hidden.swapaxes(0, 1), rows.sayable, temperature)
-        guessed = jnp.pad(guesses.T, [(0, 1), (0, 0)], constant_values=NOTHING)
+        guessed = jnp.pad(guesses.T, [(0, 1), (0, 0)], constant_values=drafts.NOTHING)
         start = replies._replace(passes=replies.passes + running), running
         (replies, _), _ = jax.lax.scan(functools.partial(_say, rows), start, (logits, guessed))
         return cache, replies
@@ -97,7 +98,7 @@ def decode(
     none = jnp.zeros(count, jnp.int32)
     progress = None if rows.grammars is None else rows.grammars.start()
     blank = jnp.zeros((count, longest), jnp.int32), jnp.zeros((count, longest))
-    empty = Replies(*blank, none, rows.place >= 0, none, progress)
+    empty = Replies(*blank, none, rows.place >= 0, none, drafts.first_fit(rows.template), progress)
     return jax.lax.while_loop(lambda carry: carry[1].running.any(), one_pass, (cache, empty))
 
 
@@ -120,7 +121,8 @@ def _say(
 
     running = (token != rows.end_of_turn) & (step + 1 < longest)
     ids, logps = replies.ids.at[row, step].set(token), replies.logps.at[row, step].set(logp)
-    longer = Replies(ids, logps, step + 1, running, replies.passes, progress)
+    fit = jax.vmap(drafts.next_fit)(rows.template, replies.fit, token)
+    longer = Replies(ids, logps, step + 1, running, replies.passes, fit, progress)
     replies = jax.tree.map(functools.partial(jax.vmap(jnp.where), right), longer, replies)
     return (replies, right & running & (token == guess)), None
 

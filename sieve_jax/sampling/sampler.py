@@ -21,7 +21,7 @@ from sieve_jax.sampling.scheduler import Reply, Request, Scheduler
 
 __all__ = ["Sampler"]
 
-_LEAST_ROWS, _LEAST_TEMPLATE = 8, 64
+_LEAST_TEMPLATE = 64
 _PREFILL_ROW_TOKENS = 64  # A prompt is cut into rows this short, so that little is padding.
 
 
@@ -105,7 +105,7 @@ class Sampler:
 
     def _rows(self, requests: Sequence[Request]) -> Any:
         """`programs.Rows` on the host."""
-        chat, count = self._model.chat, power_bucket(len(requests), _LEAST_ROWS)
+        chat, count = self._model.chat, self._attention.decode_rows(len(requests))
 
         def column(values: list[Any], padding: Any, dtype: type) -> Any:
             return np.array(values + [padding] * (count - len(values)), dtype)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, UInt32
 
 from sieve_jax.agent.transcript import Transcript
 from sieve_jax.models import sharding
-from sieve_jax.models.buckets import length_bucket
+from sieve_jax.models.buckets import row_bucket
 from sieve_jax.models.decoder import Inputs
 from sieve_jax.models.lora import projection_shapes
 from sieve_jax.models.model import Model, Span
@@ -43,21 +43,30 @@ class MicroBatch(NamedTuple):
     shape: tuple[int, int]
 
 
-def deal(
-    model: Model, rows: Sequence[Row], most_rows: int, bucket: Callable[[int], int] = length_bucket
-) -> list[list[MicroBatch]]:
-    """Each local replica's micro-batches. Replicas need not keep step, so shapes may differ.
-
-    `most_rows` is the most that an update has, and `bucket` rounds a length up.
-    """
+def micro_batches(
+    model: Model, rows: Sequence[Row], most_rows: int, backward: bool
+) -> list[MicroBatch]:
+    """Rows of like length together. `most_rows` is the most that an update has."""
     lengths = [len(row.transcript.tokens) for row in rows]
     waiting, batches = sorted(range(len(rows)), key=lambda index: -lengths[index]), []
     most = -(-most_rows // model.mesh.shape["data"])
     while waiting:
-        length = bucket(lengths[waiting[0]])
+        length = row_bucket(lengths[waiting[0]], sharding.platform(model.mesh), backward)
         count = rows_at_once(length, model.runtime.micro_batch_tokens, most)
         batches.append(MicroBatch({i: rows[i] for i in waiting[:count]}, (count, length)))
         waiting = waiting[count:]
+    return batches
+
+
+def is_split(model: Model, batch: MicroBatch) -> bool:
+    """Whether a host's replicas share the batch's tokens. Alone, one would keep the rest waiting."""
+    host, (_, length) = sharding.host_mesh(model.mesh), batch.shape
+    divides = model.spec.decoder.kv_heads % host.size == 0 == length % host.size
+    return host.shape["data"] > 1 and divides and 0 < model.runtime.split_tokens < length
+
+
+def deal(model: Model, batches: Sequence[MicroBatch]) -> list[list[MicroBatch]]:
+    """Each local replica's micro-batches: the costliest first, each to whoever has least."""
 
     def cost(batch: MicroBatch) -> float:
         return batch.shape[0] * _row_cost(model.spec.decoder, batch.shape[1])

@@ -1,11 +1,13 @@
 """The sharded update that all stages share: a jitted accumulate, and a jitted apply.
 
 Each replica adds up the gradients of its own micro-batches. They meet once an update, in a sum.
+A row too long for one replica is first split between all of a host's.
 """
 
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,7 +27,7 @@ from sieve_jax.models.lora import Adapters
 from sieve_jax.models.model import Model
 from sieve_jax.models.scoring import Scores, score
 from sieve_jax.parallel.programs import Program, program
-from sieve_jax.training.batches import Batch, MicroBatch, Row, build, deal
+from sieve_jax.training.batches import Batch, MicroBatch, Row, build, deal, is_split, micro_batches
 
 __all__ = ["Learner", "Optimiser", "join", "split"]
 
@@ -87,25 +89,41 @@ class Learner:
         self, rows: Sequence[Row], parameters: Any = None
     ) -> tuple[Part, dict[str, float]]:
         """The gradient and the terms of the weighted loss, summed over every process's rows."""
-        model, totals = self._model, collections.defaultdict[str, float](float)
-        fixed = model.chat.sayable, self._temperature, parameters
+        model, batches = self._model, micro_batches(self._model, rows, self._batch, backward=True)
+        whole = [batch for batch in batches if not is_split(model, batch)]
+        first, shared, found = sharding.replicas(model.mesh)[0], None, []
+        if long := [batch for batch in batches if is_split(model, batch)]:
+            kernel = Kernel(model.kernel, sharding.host_mesh(model.mesh), splits_rows=True)
+            shared, found = self._accumulate(long, kernel, parameters)
 
         def work(replica: Mesh, shares: list[list[MicroBatch]]) -> list[tuple[Part, list[Any]]]:
-            trained, frozen = sharding.on_replica((self.trained, self._frozen), replica)
-            step = accumulator(self._loss, Kernel(model.kernel, replica), _placement(trained))
-            grads, found = _zero_maker(_placement(trained))(trained), []
-            for batch in shares[0]:
-                grads, terms = step(grads, trained, frozen, build(model, batch, replica), fixed)
-                found.append(terms)
-                jax.block_until_ready(found[-2:-1])  # Build one batch ahead of the device, no more.
-            return [(grads, jax.tree.map(float, jax.device_get(found)))]
+            # Every replica has the long rows' gradient, and one of them goes on from it.
+            start = sharding.on_replica(shared, replica) if replica == first else None
+            return [self._accumulate(shares[0], Kernel(model.kernel, replica), parameters, start)]
 
-        done = sharding.map_replicas(work, deal(model, rows, self._batch), model.mesh)
-        for process in hosts.gather([terms for _, found in done for terms in found]):
-            for name, value in (item for terms in process for item in terms.items()):
+        done = sharding.map_replicas(work, deal(model, whole), model.mesh)
+        found += [terms for _, each in done for terms in each]
+        totals = collections.defaultdict[str, float](float)
+        for terms in itertools.chain(*hosts.gather(found)):
+            for name, value in terms.items():
                 totals[name] += value
         stacked = sharding.stack_replicas([grads for grads, _ in done], model.mesh)
         return _summer(_placement(self.trained))(stacked), dict(totals)
+
+    def _accumulate(
+        self, batches: list[MicroBatch], kernel: Kernel, parameters: Any, grads: Part | None = None
+    ) -> tuple[Part, list[dict[str, float]]]:
+        """Adds the batches' gradients to `grads`, on the kernel's mesh. Gives each one's terms too."""
+        trained, frozen = sharding.on_replica((self.trained, self._frozen), kernel.mesh)
+        step, found = accumulator(self._loss, kernel, _placement(trained)), []
+        grads = grads or _zero_maker(_placement(trained))(trained)
+        fixed = self._model.chat.sayable, self._temperature, parameters
+        for batch in batches:
+            built = build(self._model, batch, kernel.mesh)
+            grads, terms = step(grads, trained, frozen, built, fixed)
+            found.append(terms)
+            jax.block_until_ready(found[-2:-1])  # Build one batch ahead of the device, no more.
+        return grads, jax.tree.map(float, jax.device_get(found))
 
     def update(
         self, rows: Sequence[Row], optimiser: Optimiser, parameters: Any = None
@@ -137,8 +155,8 @@ class Learner:
                 }
             ]
 
-        done = sharding.map_replicas(work, deal(model, rows, self._batch), model.mesh)
-        found = collections.ChainMap(*done)
+        batches = micro_batches(model, rows, self._batch, backward=False)
+        found = collections.ChainMap(*sharding.map_replicas(work, deal(model, batches), model.mesh))
         return [found[index] for index in range(len(rows))]
 
 
@@ -173,9 +191,10 @@ def accumulator(loss: Loss, kernel: Kernel, placement: tuple[Any, Any]) -> Any:
         return optax.tree.add(grads, new), terms
 
     like_trained, everywhere = jax.tree.unflatten(*placement), sharding.replicated(kernel.mesh)
+    rows = everywhere if kernel.splits_rows else sharding.by_row(kernel.mesh)
     return Program(
         accumulate,
-        in_shardings=(like_trained, like_trained, None, sharding.by_row(kernel.mesh), everywhere),
+        in_shardings=(like_trained, like_trained, None, rows, everywhere),
         out_shardings=(like_trained, everywhere),
         donate_argnums=0,
     )

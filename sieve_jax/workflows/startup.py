@@ -9,6 +9,7 @@ from pathlib import Path
 from sieve_jax.errors import UserError
 
 GPU_MEMORY_FRACTION = 0.92  # JAX's own default is 0.75. The rest is for CUDA and NCCL.
+_KEPT_BYTES = 2**30  # Smaller blocks of host memory are kept for reuse.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -63,8 +64,8 @@ def _keep_freed_memory() -> None:
     """By default glibc hands large blocks back at once, and XLA asks for them again every call."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
+        libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
 def _use_whole_vectors() -> None:

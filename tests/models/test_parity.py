@@ -151,12 +151,12 @@ def test_without_m_rope_the_logits_differ(untied):
 
 
 def test_without_deepstack_the_logits_differ(untied, monkeypatch):
-    whole = untied.ours.images.features
+    whole = untied.ours.images.device_features
 
     def embedding_only(*arguments):
-        return {key: value * [[1], [0], [0]] for key, value in whole(*arguments).items()}
+        return {key: value.at[:, 1:].set(0) for key, value in whole(*arguments).items()}
 
-    monkeypatch.setattr(untied.ours.images, "features", embedding_only)
+    monkeypatch.setattr(untied.ours.images, "device_features", embedding_only)
     assert gap(untied.ours, untied) > 0.05
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 import transformers
 from transformers.convert_slow_tokenizer import TikTokenConverter
@@ -9,6 +10,7 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from data_prep.reference import reference_inputs
 from sieve_jax.agent.episode import Episode
+from sieve_jax.agent.model_policy import _reply_template
 from sieve_jax.agent.prompts import agent_prompt
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.rollout import FunctionPolicy, play
@@ -18,11 +20,13 @@ from sieve_jax.evidence.records import Address, Cell, Evidence, Example, Frame, 
 from sieve_jax.models.chat import Chat
 from sieve_jax.models.spec import read_spec
 from sieve_jax.models.stand_ins import released_config, write_folder
+from sieve_jax.sampling import drafts
 from sieve_jax.workflows.parity import as_messages
 from support import ROOT
 from tiny_models import picture
 
 RULES = Rules.from_config(load_config("fakesv"))
+NOTE = "<memory_update>slot_id=3:"
 # In the order of their ids, from 151643.
 SPECIAL = """endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start
     quad_end vision_start vision_end vision_pad image_pad video_pad"""
@@ -74,3 +78,27 @@ def test_an_episode_has_transformers_ids(folder, chat, form, claim, text):
     theirs = reference_inputs(folder, as_messages(system, turns, replies[:-1]))["input_ids"][0]
     assert ours.ids == (*theirs.tolist(), *chat.reply(replies[-1]))
     assert [placed.rows * placed.columns for placed in ours.pictures] == [60, 60, 252]
+
+
+@pytest.mark.parametrize(
+    ("reply", "passes"),
+    [
+        # Up to the slot; up to the channel; the rest.
+        ("<action>READ(slot_id=4, channel=KEY)</action>", 4),
+        ("<action>STOP</action>", 2),
+        # The same, with the note's slot, a pass for each of its 3 words, and one for its tag.
+        (f"{NOTE} a red bus</memory_update>\n<action>READ(slot_id=4, channel=KEY)</action>", 9),
+        (f"{NOTE} a red bus</memory_update>\n<action>STOP</action>", 8),
+        # A full stop merges with the tag, and a comma is also a token of the action.
+        (f"{NOTE} red, bus.</memory_update>\n<action>READ(slot_id=10, channel=KEY)</action>", 12),
+    ],
+)
+def test_tags_are_drafted_and_notes_slots_and_channels_are_not(chat, reply, passes):
+    template = np.int32(_reply_template(chat, reply.startswith(NOTE)))
+    fit, guesses, taken = drafts.first_fit(template), [], 0
+    for token in chat.reply(reply):
+        if not guesses:
+            guesses, taken = [*drafts.guess(template, fit, 5).tolist(), None], taken + 1
+        guesses = guesses[1:] if guesses[0] == token else []
+        fit = drafts.next_fit(template, fit, token)
+    assert taken == passes

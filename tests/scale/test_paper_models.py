@@ -72,7 +72,8 @@ def lowered():
 def test_every_program_lowers_for_cuda_and_tpu_with_no_quadratic_array(lowered):
     assert len(lowered["programs"]) == 24
     for name, program in lowered["programs"].items():
-        assert program == {"kernel": name.endswith("update"), "huge": []}, name
+        fused = name.endswith(("update", "cuda/prefill", "cuda/decode"))
+        assert program == {"kernel": fused, "huge": []}, name
 
 
 def test_the_budget_bounds_what_the_compiler_allocates(lowered):

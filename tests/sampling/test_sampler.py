@@ -1,52 +1,14 @@
 """The sampler, against the trainer and against faults that other trainers have shipped."""
 
-import dataclasses
 
-import jax
 import numpy as np
 import pytest
-from ml_collections import ConfigDict
 
-from sieve_jax.agent.transcript import Transcript
+from conversations import converse, new_sampler, trainer_logps
 from sieve_jax.errors import UserError
 from sieve_jax.models.chat import Tokens
-from sieve_jax.sampling import draw as decoding
-from sieve_jax.sampling.sampler import Sampler
-from sieve_jax.sampling.scheduler import Request
-from sieve_jax.stages.sft import next_token_loss
-from sieve_jax.training.batches import Row
-from sieve_jax.training.learner import Learner
+from sieve_jax.sampling.draw import draw
 from tiny_models import SYSTEM, TURNS, UNUSED_ROWS, picture, trained_adapters
-
-CONTEXT, REPLY = 256, 12
-
-
-def new_sampler(model, **runtime):
-    model = dataclasses.replace(model, runtime=ConfigDict(model.runtime.to_dict() | runtime))
-    return Sampler(model, model.mesh, CONTEXT, REPLY)
-
-
-def converse(model, sampler, seeds, temperature=1.0, turns=TURNS):
-    """One rollout a seed. Each goes on at its own pace, as in the rollout loop."""
-    chats, said = {seed: Transcript() for seed in seeds}, dict.fromkeys(seeds, 0)
-    for chat in chats.values():
-        chat.add_turn(model.chat, SYSTEM, turns[0], CONTEXT)
-    while waiting := [seed for seed in seeds if said[seed] < len(turns)]:
-        requests = [Request(seed, chats[seed].tokens, (seed,), temperature) for seed in waiting]
-        for seed, reply in zip(waiting, sampler.reply(requests), strict=True):
-            if reply:
-                chats[seed].add_reply(*reply)
-                said[seed] += 1
-                if said[seed] < len(turns):
-                    chats[seed].add_turn(model.chat, SYSTEM, turns[said[seed]], CONTEXT)
-                else:
-                    sampler.release(seed)
-    return list(chats.values())
-
-
-def trainer_logps(model, chats, temperature=1.0, batch=8):
-    learner = Learner(model, "adapters", next_token_loss, batch, temperature)
-    return learner.logps([Row(chat) for chat in chats])
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
@@ -112,7 +74,8 @@ def test_sampling_never_drops_out(qwen):
 
 
 def test_new_lengths_compile_nothing(qwen, compiles):
-    converse(qwen, new_sampler(qwen), range(8))
+    for rollouts in (2, 8):
+        converse(qwen, new_sampler(qwen), range(rollouts))
     compiles.clear()
     for extra in range(1, 40, 6):
         converse(
@@ -130,7 +93,7 @@ def test_the_cache_is_updated_in_place(qwen):
 
 def test_draws_follow_the_nucleus():
     probs = np.tile(np.float32([0.1, 0.0, 0.5, 0.25, 0.15]), (1000, 1))
-    uniform, draw = (np.arange(1000, dtype="f4") + 0.5) / 1000, jax.jit(decoding.draw)
+    uniform = (np.arange(1000, dtype="f4") + 0.5) / 1000
     counts = {
         top_p: np.bincount(draw(probs, np.full(1000, top_p, "f4"), uniform), minlength=5).tolist()
         for top_p in (1.0, 0.8, 0.01)
