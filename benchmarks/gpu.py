@@ -22,6 +22,7 @@ command = Command(__doc__, shared=["config"])
 command.flags.set_default("config", "fakesv")
 _FLAGS: dict = {"flag_values": command.flags}
 flags.DEFINE_enum("card", "h100", list(CARDS), "The card to compile for.", **_FLAGS)
+flags.DEFINE_bool("shuffled", False, "Groups in random order, not every eighth alike.", **_FLAGS)
 flags.DEFINE_string("dump", None, "A folder for decode.txt, prefill.txt and update.txt.", **_FLAGS)
 
 _CARDS_A_HOST = 8
@@ -34,7 +35,7 @@ def main() -> None:
     import gpu_counts
     from gpu_drive import drive
 
-    step = drive(command.config(), cards, card)
+    step = drive(command.config(), cards, card, command.flags.shuffled)
     found: dict[str, Any] = {"card": card.name}
     for name, call in gpu_counts.typical_calls(step).items():
         found[name] = _audited(call.compile(), name, command.path("dump"))

@@ -72,7 +72,7 @@ def compile_only(card: Card, count: int) -> list[Any]:
     }
     mock.patch.multiple(cudnn, **answers).start()
     describe = xla_bridge._topology_factories["cuda"]
-    topology = describe("host", target_config=_target(card), topology=f"1x1x{count}")
+    topology: Any = describe("host", target_config=_target(card), topology=f"1x1x{count}")
     return topology._make_compile_only_devices()
 
 

@@ -55,7 +55,7 @@ def counts(step: Step) -> dict[str, float]:
         "tokens": sum(_lengths(step)),
         "generated": generated,
         "replies": step.replies,
-        "prefilled": sum(int(call.arguments[4].count.sum()) for call in _named(step, "prefill")),
+        "prefilled": sum(int(call.arguments[4].length.sum()) for call in _named(step, "prefill")),
         "passes_per_token": decoded.row_passes / generated,
         "keys_fetched": decoded.fetched_keys / decoded.live_keys,
         "update_padding": sum(len(cards) * cards.max() for cards in busy.values()) / needed,
@@ -129,8 +129,9 @@ def _update(step: Step, call: Call, audit: dict[str, int]) -> dict[str, Any]:
     """A card's part. Cards that split a row trade its queries, keys, values and results."""
     (rows, length), spec, cards = _shape(call), step.agent.spec.decoder, len(call.cards)
     found, tokens = _whole_rows(step.agent, rows, length), rows * length // cards
-    found["flops"] *= (2 + (activations_kept(spec, tokens, step.limit) == "inputs")) / cards
-    found["attention_flops"] *= (2 + _BACKWARD_ATTENTION) / cards
+    again = activations_kept(spec, tokens, step.limit) == "inputs"
+    found["flops"] *= (2 + again) / cards
+    found["attention_flops"] *= (1 + again + _BACKWARD_ATTENTION) / cards
     traded = 2 * (spec.heads + spec.kv_heads) * spec.head_size
     # In bfloat16: forward, again to recompute, and backward.
     found["link_bytes"] = 3 * 2 * traded * tokens * spec.layers * (cards - 1) / cards

@@ -64,12 +64,12 @@ class Step:
     limit: float  # The bytes that JAX may use of a card.
 
 
-def drive(config: ConfigDict, devices: list[Any], card: Card) -> Step:
+def drive(config: ConfigDict, devices: list[Any], card: Card, shuffled: bool = False) -> Step:
     """One step in which the filter keeps every group."""
     config.grpo.filter = False
     mesh, limit = sharding.make_mesh(1, devices), GPU_MEMORY_FRACTION * card.memory
     mock.patch.object(sharding, "memory_limit", lambda _: limit).start()  # For compiling too.
-    script = ScriptedReplies(Rules.from_config(config))
+    script = ScriptedReplies(Rules.from_config(config), shuffled)
     cards, compiled = _Cards(devices, script), list[str]()
 
     def count(event: str, duration_secs: float, **about: Any) -> None:

@@ -39,16 +39,17 @@ class Decoded(NamedTuple):
 
 
 class ScriptedReplies:
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, shuffled: bool) -> None:
         self.episodes: dict[Episode, None] = {}
-        self._rules, self._replies = rules, dict[tuple[int, np.float32], tuple[int, ...]]()
+        self._say = functools.partial(gpu_workload.scripted_reply, rules=rules, shuffled=shuffled)
+        self._replies: dict[tuple[int, np.float32], tuple[int, ...]] = {}
 
     def note(self, request: Request, chat: Chat) -> Request:
         """Remembers a request's reply, by the place and the first uniform that its row will have."""
         episode, length = request.rollout, len(request.prompt)
         assert isinstance(episode, Episode)
         key = length - 1, np.float32(np.random.default_rng([*request.seed, length]).random())
-        self._replies[key] = chat.reply(gpu_workload.scripted_reply(episode, self._rules))
+        self._replies[key] = chat.reply(self._say(episode))
         self.episodes[episode] = None
         return request
 
@@ -89,7 +90,7 @@ def _decode_script(script: Array, rows: Any, pool: tuple[int, int], width: int) 
         spy = mock.Mock(side_effect=kernel)
         fused._attend(spy, segments, q, q, q, Cache(keys, keys))
         tiles = sum((-(-call.args[4] // KEY_TILE)).sum() for call in spy.call_args_list)
-        running = segments.count > 0
+        running = segments.length > 0
         return Decoded(1, running.sum(), ((segments.start + 1) * running).sum(), tiles * KEY_TILE)
 
     decoder = _ScriptedDecoder(script, rows.position)

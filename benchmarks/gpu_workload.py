@@ -38,22 +38,26 @@ def examples(count: int) -> list[Example]:
 
     def slot(at: int) -> Slot:
         texts = (Cell((_text(rng, words),)) for words in (15, 32))
-        return Slot(at, at + 1, *frames(1), (*texts, Cell((), frames(3)), Cell((), frames(1))))
+        return Slot(at, at + 1, frames(1)[0], (*texts, Cell((), frames(3)), Cell((), frames(1))))
 
     videos = [Evidence(tuple(map(slot, range(_SLOTS)))) for _ in range(count)]
     return [Example(str(i), _text(rng, 20), Label.FAKE, "train", v) for i, v in enumerate(videos)]
 
 
-def scripted_reply(episode: Episode, rules: Rules) -> str:
-    """An episode's next reply. Its seed ends with its group's number and its own."""
+def scripted_reply(episode: Episode, rules: Rules, shuffled: bool = False) -> str:
+    """An episode's next reply. Its seed ends with its group's place in the step, and its own.
+
+    If `shuffled`, a group has the number of its example, and a step draws those in random order.
+    """
     *_, group, rollout = episode.seed
+    group = int(episode.example.id) if shuffled else group
     done = len(episode.package)
     wanted = np.clip(round(_GROUP_READS[group % 8] * _ROLLOUT_SHARE[rollout % 8]), 2, 24)
     rng = np.random.default_rng([group, rollout, done])
     visual = (3 * (done + 1) + 4) // 8 > (3 * done + 4) // 8  # Three reads in eight.
     fitting = [a for a in episode.legal if (a.channel in (_CTX, _KEY)) == visual] or episode.legal
     read: Address | None = fitting[rng.integers(len(fitting))] if done < wanted else None
-    return episode.say(read, _text(rng, rng.integers(*_NOTE_WORDS, endpoint=True)), rules)
+    return episode.say(read, _text(rng, int(rng.integers(*_NOTE_WORDS, endpoint=True))), rules)
 
 
 def write_model_folder(folder: Path, name: str, rules: Rules) -> None:

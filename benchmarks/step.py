@@ -17,6 +17,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ _ALLOCATOR = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"),
 _AGREEMENT = 0.1  # Mean gap of log-probs in nats, and relative gap of the gradient's norm.
 
 
-def _call(python: str, function: str, *arguments: Any) -> tuple[Any, int]:
+def in_a_child(python: str, function: str, *arguments: Any) -> tuple[Any, int]:
     """What `module.function` returns in a new process, and that process's peak memory in bytes."""
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(pickle.dumps(arguments))
@@ -66,7 +67,7 @@ def _call(python: str, function: str, *arguments: Any) -> tuple[Any, int]:
 
 
 def _side(name: str, python: str, function: str, *arguments: Any) -> dict[str, Any]:
-    found, host_bytes = _call(python, function, *arguments)
+    found, host_bytes = in_a_child(python, function, *arguments)
     runs = found["runs"] = [run | {"step": sum(run.values())} for run in found["runs"]]
     found["seconds"] = {phase: float(np.median([run[phase] for run in runs])) for phase in runs[0]}
     for run in runs:
@@ -75,7 +76,7 @@ def _side(name: str, python: str, function: str, *arguments: Any) -> dict[str, A
     return found
 
 
-def _use_random_weights(config: Any, folder: Path) -> None:
+def _use_random_weights(config: Any, folder: Path, python: str) -> None:
     from step_work import write_stand_in
 
     from sieve_jax.agent.protocol import Rules
@@ -87,35 +88,34 @@ def _use_random_weights(config: Any, folder: Path) -> None:
         place = folder / role.model
         if not place.exists():
             write_stand_in(place, role.model, Rules.from_config(config))
-            _call(command.flags.peers_python, "step_peers.write_random_weights", str(place))
+            in_a_child(python, "step_peers.write_random_weights", str(place))
         role.model = str(place)
 
 
-def main() -> int:
-    given, config = command.flags, command.config()
-    group, reads, slots = (4, 3, 4) if given.quick else (8, 8, 10)
-    case: dict[str, Any] = {"reads": [given.reads or reads] * group, "slots": slots}
-    if given.uneven:
-        case = {"reads": _UNEVEN_READS[:group], "slots": 10}
+def compare(
+    config: Any, given: dict[str, Any], record: Callable[[dict[str, Any]], None] = lambda _: None
+) -> dict[str, Any]:
+    """Runs each side, under flags' values by name. `record` gets ours before the peers start."""
+    group, reads, slots = (4, 3, 4) if given["quick"] else (8, 8, 10)
+    case = given | {"reads": [given["reads"] or reads] * group, "slots": slots}
+    if given["uneven"]:
+        case |= {"reads": _UNEVEN_READS[:group], "slots": 10}
     case |= {"agent": config.agent.model, "verifier": config.verifier.model}
-    shared = "uneven repeats transcript examples rollout_only random_weights rehearse recompute"
-    for name in shared.split():
-        case[name] = given[name].value
-    names = [] if given.rollout_only else given.peers
+    names, python = [] if given["rollout_only"] else given["peers"], given["peers_python"]
     with tempfile.TemporaryDirectory() as folder:
-        if given.random_weights:
-            _use_random_weights(config, Path(folder))
+        if given["random_weights"]:
+            _use_random_weights(config, Path(folder), python)
         for role in (config.agent, config.verifier):
             model_spec(role.model)
         ours = _side("ours", sys.executable, "step_ours.measure", case, config.to_dict(), folder)
-        work = case | ours.pop("work")
-        peers = {n: _side(n, given.peers_python, "step_peers.measure", n, work) for n in names}
+        work, logps = case | ours.pop("work"), ours.pop("logps")
+        ours["share_of_peak"] = {
+            phase: flops / ours["seconds"][phase] / ours["peak_gflops"] / 1e9
+            for phase, flops in ours["flops"].items()
+        }
+        record({"case": case, "sides": {"ours": ours}})
+        peers = {name: _side(name, python, "step_peers.measure", name, work) for name in names}
 
-    logps = ours.pop("logps")
-    ours["share_of_peak"] = {
-        phase: flops / ours["seconds"][phase] / ours["peak_gflops"] / 1e9
-        for phase, flops in ours["flops"].items()
-    }
     for peer in peers.values():
         peer["logp_gap"] = float(np.abs(np.subtract(peer.pop("logps"), logps)).mean())
         peer["gradient_gap"] = abs(peer["grad_norm"] / ours["grad_norm"] - 1)
@@ -123,12 +123,21 @@ def main() -> int:
         name: {phase: peer["seconds"][phase] / s for phase, s in ours["seconds"].items()}
         for name, peer in peers.items()
     }
-    found = {"case": case, "sides": {"ours": ours, **peers}, "speedup": speedup}
-    command.emit(found, _describe(found))
-    return int(any(max(p["logp_gap"], p["gradient_gap"]) > _AGREEMENT for p in peers.values()))
+    return {"case": case, "sides": {"ours": ours, **peers}, "speedup": speedup}
 
 
-def _describe(found: dict[str, Any]) -> str:
+def sides_agree(found: dict[str, Any]) -> bool:
+    peers = (found["sides"][name] for name in found["speedup"])
+    return all(peer[gap] <= _AGREEMENT for peer in peers for gap in ("logp_gap", "gradient_gap"))
+
+
+def main() -> int:
+    found = compare(command.config(), command.flags.flag_values_dict())
+    command.emit(found, describe(found))
+    return int(not sides_agree(found))
+
+
+def describe(found: dict[str, Any]) -> str:
     def line(name: str, values: dict[str, float], unit: str) -> str:
         return f"{name:<16}" + "".join(f"{value:>9.1f}{unit}" for value in values.values())
 
@@ -147,6 +156,7 @@ def _describe(found: dict[str, Any]) -> str:
     notes = [
         "Decoding took {decoding[seconds]:.1f} s, at {decoding[share_of_bound]:.0%} of the "
         "bandwidth bound ({decoding[peak_gb_a_second]:.0f} GB/s). The device is {device}.",
+        "The sampler's attention is {sampling_kernel}, and the update's {kernel}.",
         "It took {passes_per_token:.2f} passes over the weights a token.",
         "Rows have {tokens:.0f} tokens. Compiling took {compile:.0f} s in the warm-up, and "
         "{compile_while_timed:.0f} s after it.",

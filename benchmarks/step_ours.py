@@ -30,6 +30,7 @@ from sieve_jax.models.chat import Tokens
 from sieve_jax.models.lora import new_adapters
 from sieve_jax.models.model import Model, load_model
 from sieve_jax.models.peft_format import write_peft
+from sieve_jax.sampling.attention import sampling_kernel
 from sieve_jax.sampling.grammar import Grammar
 from sieve_jax.sampling.sampler import Sampler
 from sieve_jax.sampling.scheduler import Reply, Request
@@ -82,7 +83,7 @@ def measure(case: dict[str, Any], settings: dict[str, Any], folder: str) -> dict
     _step(agent, verifier, config, case | small, seed=0)
     before = sum(compiling)
     runs = [_step(agent, verifier, config, case, 1 + i) for i in range(case["repeats"])]
-    found = runs[-1] | {"runs": [run["seconds"] for run in runs]}
+    found: dict[str, Any] = runs[-1] | {"runs": [run["seconds"] for run in runs]}
     found |= {"compile": before, "compile_while_timed": sum(compiling) - before}
     found["device_peak_bytes"] = (device.memory_stats() or {}).get("peak_bytes_in_use", 0)
     found["work"] |= {"agent": agent_files, "verifier": its_files}
@@ -92,6 +93,7 @@ def measure(case: dict[str, Any], settings: dict[str, Any], folder: str) -> dict
     decoding = found["decoding"]
     decoding["share_of_bound"] = decoding["bytes"] / bandwidth / decoding["seconds"]
     decoding["peak_gb_a_second"] = bandwidth / 1e9
+    found |= {"kernel": agent.kernel, "sampling_kernel": sampling_kernel(agent)}
     return found | {"device": device.device_kind, "peak_gflops": peak / 1e9}
 
 

@@ -92,6 +92,7 @@ class Tuned(Usual):
         super().forget()
         self.features: dict[Picture, torch.Tensor] = {}
         self.placed: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.mask: torch.Tensor = torch.ones(0)
         self.cache, self.filled = transformers.DynamicCache(), list[int]()
 
     def keep(self, places: list[int]) -> None:

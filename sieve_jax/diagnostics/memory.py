@@ -14,7 +14,7 @@ from sieve_jax.models.activations import activations_kept, kept_bytes
 from sieve_jax.models.buckets import length_bucket, power_bucket
 from sieve_jax.models.lora import projection_shapes
 from sieve_jax.models.model import FEATURE_SHARE
-from sieve_jax.models.scoring import HEAD_CHUNK, rows_at_once
+from sieve_jax.models.scoring import head_chunk, rows_at_once
 from sieve_jax.models.spec import DecoderSpec, ModelSpec
 from sieve_jax.models.weight_names import named_leaves
 from sieve_jax.models.weights import abstract_weights
@@ -97,7 +97,7 @@ def update_bytes(
     """What the backward pass keeps of every layer, one layer at work, and a chunk of logits."""
     spec, tokens = model.decoder, rows * length
     kept = kept_bytes(spec, activations_kept(spec, tokens, limit, size), size)
-    logits = 4 * 4 * rows * HEAD_CHUNK * spec.vocabulary
+    logits = 4 * 4 * rows * head_chunk(length) * spec.vocabulary
     return (
         tokens * spec.layers * kept
         + _at_work(model, tokens, size, shards, _BACKWARD_COPIES)

@@ -11,7 +11,9 @@ def row_bucket(tokens: int, platform: str, backward: bool) -> int:
     """The length that a whole row is padded to, by what padding costs there against a compile."""
     if platform == "cpu":
         return length_bucket(tokens, 4 if tokens <= 2048 else 8)
-    return length_bucket(tokens) if backward else length_bucket(max(tokens, 1024), 2)
+    if backward:
+        return length_bucket(tokens, 2 if tokens <= 4096 else 4)
+    return length_bucket(max(tokens, 1024), 2)
 
 
 def power_bucket(count: int, least: int = 1) -> int:

@@ -26,7 +26,14 @@ from sieve_jax.models.spec import DecoderSpec
 # (queries, keys, values, cache, layer) -> (attended values, cache). Scoring has no cache.
 Attend = Callable[[Array, Array, Array, Any, Any], tuple[Array, Any]]
 
-_KEPT = {"costly": jax.checkpoint_policies.save_only_these_names(COSTLY), "inputs": None}
+
+def _is_costly(primitive: Any, *_: Any, **parameters: Any) -> bool:
+    """cuDNN's results carry no mark, so they are known by the name of its primitive."""
+    marked = primitive.name == "name" and parameters["name"] == COSTLY
+    return marked or primitive.name.startswith("dot_product_attention_fwd")
+
+
+_KEPT = {"costly": _is_costly, "inputs": None}
 
 
 class Inputs(NamedTuple):
@@ -143,7 +150,7 @@ class Decoder(nnx.Module):
             return run(*carry, index, layer, adapters), None
 
         indices = jnp.arange(self.spec.layers, dtype=jnp.uint32)
-        apart = isinstance(self.layers.q_proj.weight.get_value(), tuple)
+        apart = isinstance(self.layers.mlp_norm.weight.get_value(), tuple)
         (x, cache), _ = jax.lax.scan(
             step if keep == "all" else jax.checkpoint(step, prevent_cse=False, policy=_KEPT[keep]),
             (x, cache),

@@ -17,7 +17,7 @@ from PIL import Image
 
 from sieve_jax.models import sharding
 from sieve_jax.models.buckets import length_bucket
-from sieve_jax.models.layers import from_storage, storage_dtype
+from sieve_jax.models.layers import storage_dtype
 from sieve_jax.models.spec import ModelSpec
 from sieve_jax.models.towers import Patches, Tower
 from sieve_jax.parallel.programs import program
@@ -108,7 +108,7 @@ class ImageEncoder:
     def features(self, pictures: Iterable[Picture], replica: Mesh) -> dict[Picture, np.ndarray]:
         """Each picture's features on the host, [tokens, F, D]."""
         return {
-            picture: from_storage(np.asarray(value))[: math.prod(self.processor.grid(picture))]
+            picture: np.array(value).view(self.dtype)[: math.prod(self.processor.grid(picture))]
             for picture, value in self.device_features(pictures, replica).items()
         }
 

@@ -1,6 +1,7 @@
 """Runs whole rows through the decoder, and only the generated tokens through the output head."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, UInt32
 
 from sieve_jax.models import sharding
-from sieve_jax.models.buckets import row_bucket
+from sieve_jax.models.buckets import power_bucket, row_bucket
 from sieve_jax.models.chat import Tokens
 from sieve_jax.models.decoder import Decoder, Inputs
 from sieve_jax.models.kernels import Kernel
@@ -19,7 +20,7 @@ from sieve_jax.models.lora import Adapters
 from sieve_jax.models.model import Model, Span
 from sieve_jax.parallel.programs import program
 
-HEAD_CHUNK = 64  # Tokens of a row whose logits exist at once. It divides every length bucket.
+HEAD_CHUNK = 64  # The least of `head_chunk`. It divides every length bucket.
 
 
 class Scores(NamedTuple):
@@ -30,10 +31,18 @@ class Scores(NamedTuple):
 
 
 def policy_logits(
-    decoder: Decoder, hidden: Array, sayable: Bool[Array, " V"], temperature: Array | float
+    decoder: Decoder, hidden: Array, sayable: Bool[ArrayLike, " V"], temperature: Array | float
 ) -> Array:
     """The one definition of the policy, for the sampler and the trainer alike."""
     return jnp.where(sayable, decoder.logits(hidden) / temperature, -1e30)
+
+
+def head_chunk(length: int) -> int:
+    """How many tokens of a row have logits at once.
+
+    A row has about 16 chunks, since even a skipped one costs the backward pass a copy of the head.
+    """
+    return math.gcd(length, min(power_bucket(length // 16, HEAD_CHUNK), 512))
 
 
 def score(
@@ -50,6 +59,7 @@ def score(
     """The log-probability of each generated token given those before it."""
     hidden, _ = decoder(inputs, adapters, kernel, dropout_seeds=dropout_seeds, keep=keep)
     rows, length = generated.shape
+    size = head_chunk(length)
     # Generated tokens go to the front of their row, so that the chunks behind can be skipped.
     order = jnp.argsort(~generated, axis=1, stable=True)
     before = jnp.take_along_axis(hidden, jnp.maximum(order - 1, 0)[..., None], axis=1)
@@ -64,13 +74,13 @@ def score(
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def chunk(scanned: tuple[Array, Array, Array]) -> Array:
         start, hidden, targets = scanned
-        nothing = jnp.zeros((rows, HEAD_CHUNK, 2))
+        nothing = jnp.zeros((rows, size, 2))
         return jax.lax.cond(start < most, head, lambda *_: nothing, hidden, targets)
 
     def chunks(x: Array) -> Array:
-        return x.reshape(rows, -1, HEAD_CHUNK, *x.shape[2:]).swapaxes(0, 1)
+        return x.reshape(rows, -1, size, *x.shape[2:]).swapaxes(0, 1)
 
-    starts = jnp.arange(0, length, HEAD_CHUNK)
+    starts = jnp.arange(0, length, size)
     packed = jax.lax.map(chunk, (starts, chunks(before), chunks(targets)))
     rank = jnp.maximum(jnp.cumsum(generated, axis=1) - 1, 0)
     values = jnp.take_along_axis(packed.swapaxes(0, 1).reshape(rows, length, 2), rank[..., None], 1)

@@ -53,10 +53,11 @@ def cached_attention_error(
 
     Between them they have rows without history, partly filled pages, free pages and padding.
     """
-    table, half = np.int32([[4, 2], [4, 2], [4, 2], [1, 0], [0, 0]]), page // 2
-    runs = np.int32([[0, 1], [2, -1], [3, -1], [-1, -1]])
-    prefill = Segments(table, *np.int32([[0, half, page, 0, 0], [half, half, 3, 5, 0]]), runs)
-    decode = Segments(table[2:], *np.int32([[page + 3, 5, 0], [min(width, half), 1, 0]]))
+    array: Any = functools.partial(np.array, dtype=np.int32)
+    table, half = array([[4, 2], [4, 2], [4, 2], [1, 0], [0, 0]]), page // 2
+    runs = array([[0, 1], [2, -1], [3, -1], [-1, -1]])
+    prefill = Segments(table, array([0, half, page, 0, 0]), array([half, half, 3, 5, 0]), runs)
+    decode = Segments(table[2:], array([page + 3, 5, 0]), array([min(width, half), 1, 0]))
     rng = np.random.default_rng(0)
 
     def qkv(*shape: int) -> list[np.ndarray]:
@@ -75,8 +76,8 @@ def cached_attention_error(
 @functools.partial(jax.jit, static_argnames="attention")
 def _attend_in_turn(attention: CachedAttention, cache: Any, calls: Any) -> list[Array]:
     found = []
-    for segments, qkv in calls:
-        out, cache = attention(segments, *qkv, cache, 0)
-        real = jnp.arange(out.shape[1]) < segments.count[:, None]
+    for segments, (q, k, v) in calls:
+        out, cache = attention(segments, q, k, v, cache, 0)
+        real = jnp.arange(out.shape[1]) < segments.length[:, None]
         found.append(jnp.where(real[..., None, None], out, 0))
     return found

@@ -1,6 +1,7 @@
 """Attention over the cache, a page at a time in plain JAX: for CPUs, TPUs, and GPUs without cuDNN."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
@@ -42,7 +43,7 @@ class BlockwiseAttention:
         return most
 
     def __call__(
-        self, segments: Segments, q: Array, k: Array, v: Array, cache: Cache, layer: Array
+        self, segments: Segments, q: Array, k: Array, v: Array, cache: Cache, layer: Any
     ) -> tuple[Array, Cache]:
         """With `segments` bound, a `decoder.Attend`: stores the new keys, then attends."""
         tokens, kv_heads, size = q.shape[1], k.shape[2], cache.keys.shape[3]
@@ -56,7 +57,7 @@ class BlockwiseAttention:
             pages = segments.table[:, j]
             return from_storage(keys[layer, pages]), from_storage(values[layer, pages])
 
-        real = jnp.arange(tokens) < segments.count[:, None]
+        real = jnp.arange(tokens) < segments.length[:, None]
         index = jnp.where(real, segments.start[:, None] + jnp.arange(tokens), 0)
         index = jnp.tile(index, (1, q.shape[2] // kv_heads))
         out, _ = attend_blocks(fold_heads(q, kv_heads), index, fetch, size)

@@ -35,7 +35,7 @@ class Segments(NamedTuple):
 
     table: Int[Array, "B N"]  # The rollout's pages, in order.
     start: Int[Array, " B"]  # How many of its tokens come before the row.
-    count: Int[Array, " B"]  # How many of the row's tokens are not padding.
+    length: Int[Array, " B"]  # How many of the row's tokens are not padding.
     # In a prefill, the rows of each run of consecutive ones, then -1.
     runs: Int[Array, "U M"] | None = None
 
@@ -43,7 +43,7 @@ class Segments(NamedTuple):
         """The page of each token, and its place in that page."""
         number, place = jnp.divmod(self.start[:, None] + jnp.arange(tokens), page_tokens)
         page = jnp.take_along_axis(self.table, number, 1, mode="clip")
-        return jnp.where(jnp.arange(tokens) < self.count[:, None], page, SCRAP_PAGE), place
+        return jnp.where(jnp.arange(tokens) < self.length[:, None], page, SCRAP_PAGE), place
 
 
 def cache_pages(model: Model, replica: Mesh, pages_a_row: int) -> int:

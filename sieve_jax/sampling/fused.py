@@ -6,6 +6,7 @@ each other in one call and to their history in another, and the results are merg
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +53,7 @@ class FusedAttention:
         return min(power_bucket(used, _LEAST_HISTORY_PAGES), most)
 
     def __call__(
-        self, segments: Segments, q: Array, k: Array, v: Array, cache: Cache, layer: int
+        self, segments: Segments, q: Array, k: Array, v: Array, cache: Cache, layer: Any
     ) -> tuple[Array, Cache]:
         """With `segments` bound, a `decoder.Attend`: stores the new keys, then attends."""
         heads = PartitionSpec(None, None, sharding.model_axis(self.replica, k.shape[2]))
@@ -114,7 +115,7 @@ def _prefill(
     def joined(x: Array, index: Array) -> Array:
         return x[index].reshape(len(runs), -1, *x.shape[2:])
 
-    count = jnp.where(runs >= 0, segments.count[runs], 0).sum(1)
+    count = jnp.where(runs >= 0, segments.length[runs], 0).sum(1)
     start = jnp.where(count > 0, segments.start[runs[:, 0]], 0)
     q, k, v = (joined(x, runs) for x in (q, k, v))
     keys, values = (joined(pool, segments.table[runs[:, 0]]) for pool in cache)

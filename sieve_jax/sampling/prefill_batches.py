@@ -1,7 +1,7 @@
 """Packs the unread parts of prompts into batches of a few fixed shapes."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Unread(NamedTuple):
 class PrefillBatch(NamedTuple):
     shape: BatchShape
     rows: list[Unread]
-    runs: np.ndarray  # As `Segments` has them.
+    runs: Any  # As `Segments` has them.
 
 
 def prefill_batches(

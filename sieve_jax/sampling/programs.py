@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from sieve_jax.models.decoder import Decoder, Inputs
 from sieve_jax.models.lora import Adapters
@@ -31,7 +31,7 @@ class Rows(NamedTuple):
     top_p: Float[Array, " B"] | None  # None if it is 1 in every row.
     uniforms: Float[Array, "B R"]  # Token k of the reply is drawn with the k-th.
     template: Int[Array, "B M"]
-    sayable: Bool[Array, " V"]
+    sayable: Bool[ArrayLike, " V"]
     end_of_turn: int
     grammars: Grammars | None
 

@@ -74,13 +74,10 @@ class Sampler:
             width = self._attention.prefill_pages(used, self._table_width)
             table = _padded([row.pages[:used] for row in rows], (shape.rows, width), SCRAP_PAGE)
             places = _padded([(s.start, s.stop - s.start) for s in spans], (shape.rows, 2), 0)
+            segments = Segments(table, start=places[:, 0], length=places[:, 1], runs=runs)
             inputs = self._model.device_inputs(spans, shape.rows, size, self._replica)
             self._cache = programs.prefill(
-                *self._weights,
-                self._cache,
-                inputs,
-                Segments(table, *places.T, runs),
-                self._attention,
+                *self._weights, self._cache, inputs, segments, self._attention
             )
 
     def _copy(self, source: Hashable, target: Hashable) -> None:

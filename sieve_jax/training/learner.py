@@ -91,7 +91,7 @@ class Learner:
         """The gradient and the terms of the weighted loss, summed over every process's rows."""
         model, batches = self._model, micro_batches(self._model, rows, self._batch, backward=True)
         whole = [batch for batch in batches if not is_split(model, batch)]
-        first, shared, found = sharding.replicas(model.mesh)[0], None, []
+        first, shared, found = sharding.replicas(model.mesh)[0], None, list[Any]()
         if long := [batch for batch in batches if is_split(model, batch)]:
             kernel = Kernel(model.kernel, sharding.host_mesh(model.mesh), splits_rows=True)
             shared, found = self._accumulate(long, kernel, parameters)

@@ -18,7 +18,7 @@ def benchmark(*flags):
 @pytest.mark.slow
 def test_the_peers_agree_with_us_on_a_qwen_agent_and_verifier(qwen_folder, tmp_path):
     done = benchmark(
-        *("--json", "--quick", "--transcript=compact", "--rehearse", "--recompute"),
+        *("--json", "--quick", "--uneven", "--transcript=compact", "--rehearse", "--recompute"),
         f"--config.agent.model={qwen_folder}",
         f"--config.verifier.model={write_qwen(tmp_path, tied=True)}",
         "--config.protocol.frame_pixels=4096",
@@ -48,23 +48,24 @@ def test_random_weights_name_a_model_whose_shape_is_not_known():
     assert f"not {SMOLVLM}" in done.stderr
 
 
+def card(out, *flags):
+    command = [sys.executable, str(ROOT / "benchmarks/card.py"), f"--out={out}", "--small", *flags]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return done, json.loads(out.read_text())
+
+
 @pytest.mark.slow
-def test_random_weights_are_the_same_on_every_side():
-    with_a_small_release = (
-        "from sieve_jax.models.stand_ins import RELEASED\n"
-        "RELEASED['Qwen/small'] = (2, 32, 64, 8, True, (2, 64, 64, [0]))\n"
-        "import step\n"
-        "step.command.run(step.main)"
-    )
-    flags = (
-        *("--json", "--quick", "--reads=2", "--transcript=compact", "--peers=tuned"),
-        *("--random_weights", "--config=fakesv"),
-        *("--config.agent.model=Qwen/small", "--config.verifier.model=Qwen/small"),
-        *("--config.protocol.frame_pixels=65536", "--config.protocol.thumbnail_pixels=65536"),
-    )
-    command = [sys.executable, "-c", with_a_small_release, *flags]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT / "benchmarks")
+def test_the_card_s_rehearsal_checks_kernels_and_has_one_set_of_random_weights(tmp_path):
+    done, found = card(tmp_path / "card.json")
     assert done.returncode == 0, done.stderr[-3000:]
-    tuned = json.loads(done.stdout)["sides"]["tuned"]
-    assert tuned["logp_gap"] < 0.015
-    assert tuned["gradient_gap"] < 0.02
+    assert found["finished"] and [check["ok"] for check in found["kernels"]] == [True] * 2
+    assert found["sides"]["ours"]["sampling_kernel"] == "cudnn_emulated"
+    assert found["sides"]["tuned"]["logp_gap"] < 0.015
+    assert found["sides"]["tuned"]["gradient_gap"] < 0.02
+
+
+@pytest.mark.slow
+def test_the_card_s_command_stops_in_time_with_what_it_has(tmp_path):
+    done, found = card(tmp_path / "card.json", "--minutes=0.02")
+    assert done.returncode == 2 and "Stopped after" in done.stderr
+    assert found == {"finished": False}

@@ -1,6 +1,5 @@
 """The sampler, against the trainer and against faults that other trainers have shipped."""
 
-
 import numpy as np
 import pytest
 
