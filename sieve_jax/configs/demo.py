@@ -28,5 +28,5 @@ def get_config() -> ConfigDict:
     config.sft_verifier.update(trains="decoder", epochs=1.0, batch=16, learning_rate=2e-3)
     config.grpo.update(steps=16, examples=8, batch=64, learning_rate=3e-4)
     config.runtime.update(micro_batch_tokens=512, page_tokens=64, prefill_tokens=1024)
-    config.runtime.update(draft_tokens=1, validate_every=8)  # A tag is one token here.
+    config.runtime.update(draft_tokens=2, validate_every=8)  # A tag is one token here.
     return config

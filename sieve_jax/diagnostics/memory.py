@@ -57,17 +57,8 @@ def step_budget(agent: ModelSpec, verifier: ModelSpec, config: ConfigDict, limit
     sampling = max(cache, context * token) + sampler_bytes(agent, runtime, size)
 
     lengths = {length_bucket(tokens) for tokens in (*range(64, context, 64), context)}
-    update = max(
-        update_bytes(
-            agent,
-            rows_at_once(n, runtime.micro_batch_tokens, config.grpo.batch),
-            n,
-            size,
-            shards,
-            limit,
-        )
-        for n in lengths
-    )
+    rows = {n: rows_at_once(n, runtime.micro_batch_tokens, config.grpo.batch) for n in lengths}
+    update = max(update_bytes(agent, rows[n], n, size, shards, limit) for n in lengths)
     return Budget(weights, 4 * adapters, int(sampling), update)
 
 

@@ -25,7 +25,7 @@ from sieve_jax.models.spec import ModelSpec
 from sieve_jax.models.weights import Weights, load_weights
 from sieve_jax.parallel.programs import program
 
-FEATURE_SHARE = 0.04  # Of a device, at most, for the frames that one model has encoded.
+FEATURE_SHARE = 0.025  # Of a device, at most, for the frames that one model has encoded.
 
 
 class Span(NamedTuple):

@@ -1,8 +1,8 @@
 """The (data, model) mesh, and where each array lives on it.
 
 Sampling, judging, encoding and a row's gradient need no other data shard, so each runs on a
-*replica*: one row of the mesh, which holds a whole copy of the weights. Only the sum of the
-gradients and the optimiser's step run on the whole mesh.
+*replica*: one row of the mesh, which holds a whole copy of the weights. The sum of the gradients
+and the optimiser's step run on the whole mesh.
 """
 
 import functools
