@@ -23,12 +23,13 @@ class Program:
 
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
         functools.update_wrapper(self, function)
-        self.name, self._function, self._options = function.__name__, function, options
+        self.name, self._function = function.__name__, function
+        self._plain = jax.jit(function, **options)
+        self._for_gpus = jax.jit(function, compiler_options=_GPU_OPTIONS, **options)
 
-    @functools.cached_property
+    @property
     def jitted(self) -> Any:
-        flags = _GPU_OPTIONS if jax.default_backend() == "gpu" else None
-        return jax.jit(self._function, compiler_options=flags, **self._options)
+        return self._for_gpus if jax.default_backend() == "gpu" else self._plain
 
     def __getattr__(self, name: str) -> Any:
         """`lower`, `trace` and whatever else a jitted function has."""

@@ -45,7 +45,7 @@ def test_rows_are_dealt_by_cost_and_not_by_count(qwen, monkeypatch):
     assert [[batch.shape[1] for batch in share] for share in shares] == [[1024], [512] * 4]
 
 
-def test_the_other_replicas_wait_while_the_first_compiles():
+def test_the_other_replicas_wait_while_the_first_compiles(monkeypatch):
     entered, compiled, order = threading.Event(), threading.Event(), []
 
     def waited_for(replica, _):
@@ -55,7 +55,7 @@ def test_the_other_replicas_wait_while_the_first_compiles():
         order.append(replica)
 
     program = Program(waited_for)
-    program.jitted = waited_for
+    monkeypatch.setattr(Program, "jitted", staticmethod(waited_for))
     with ThreadPoolExecutor(3) as pool:
         pool.submit(program, 0, np.zeros(1))
         entered.wait(60)
