@@ -9,7 +9,8 @@ demo: .venv/training
 	$(BIN)/python launch/grpo.py --config=demo
 
 test: test-models
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile -m "not slow"
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile \
+		--no-loadscope-reorder -m "not slow"
 
 test-slow: test-models gpu-compiler
 	$(BIN)/python -m pytest -m slow

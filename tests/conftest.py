@@ -16,6 +16,13 @@ import pytest
 
 from support import TINY_FLAGS, launch
 
+# These take minutes each. Started last, one would keep a worker busy after the others had finished.
+FIRST = ["test_resume.py", "test_paper_models.py", "test_exactness.py", "test_devices.py"]
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [*FIRST, item.path.name].index(item.path.name))
+
 
 @pytest.fixture(scope="session")
 def tiny_run(tmp_path_factory):
