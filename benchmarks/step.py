@@ -3,13 +3,14 @@
     python benchmarks/step.py --uneven --transcript=compact --peers=tuned --repeats=3 [--json]
     python benchmarks/step.py --quick
 
-The models are those of --config, by default smol's. Every side has the same weights in bfloat16,
+The models are those of --config, by default smol's. Every side has the same weights in one --dtype,
 the same rank-32 adapter and the same tokens: replies are fixed, and each side still decodes them.
 Ours drafts the protocol's tags, as it always does, and never the script. Each side is a process,
 with the same warm-up and the same allocator settings.
 `usual` generates from the whole chat every turn; `tuned` keeps its cache and its image features.
 With --peers= ours runs alone. --rollout_only times our rollout alone, to compare --reads or
---examples.
+--examples. On a CPU without bfloat16 instructions, pass --dtype=float32: torch's bfloat16 products
+are tens of times slower there, which would flatter us.
 """
 
 import os
@@ -36,6 +37,7 @@ flags.DEFINE_bool("quick", False, "4 rollouts of 3 reads on 4 slots, not 8 of 8 
 flags.DEFINE_bool("uneven", False, "Rollouts of 4 to 16 reads, and old log-probs.", **_FLAGS)
 flags.DEFINE_integer("repeats", 1, "Timed steps, of which medians are taken.", 1, **_FLAGS)
 flags.DEFINE_enum("transcript", "full", ["full", "compact"], "The transcript's form.", **_FLAGS)
+flags.DEFINE_enum("dtype", "bfloat16", ["bfloat16", "float32"], "Of every side.", **_FLAGS)
 flags.DEFINE_list("peers", ["usual", "tuned"], "Any of usual, tuned.", **_FLAGS)
 flags.DEFINE_integer("reads", None, "Reads a rollout, of which 3 in 8 are visual.", 2, 24, **_FLAGS)
 flags.DEFINE_integer("examples", 1, "Groups in the step. Peers take one.", 1, **_FLAGS)

@@ -6,6 +6,7 @@ startup.start()
 
 # ruff: noqa: E402
 import dataclasses
+import functools
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -75,9 +76,10 @@ def measure(case: dict[str, Any], settings: dict[str, Any], folder: str) -> dict
     jax.monitoring.register_event_duration_secs_listener(listen)
     config, device = ConfigDict(settings), jax.devices()[0]
     config.protocol.update(transcript=case["transcript"], reply_tokens=REPLY_TOKENS)
-    agent, agent_files = _load(config, "agent", Path(folder))
+    load = functools.partial(_load, config, case["dtype"], Path(folder))
+    agent, agent_files = load("agent")
     one = config.agent.model == config.verifier.model
-    verifier, its_files = (agent, agent_files) if one else _load(config, "verifier", Path(folder))
+    verifier, its_files = (agent, agent_files) if one else load("verifier")
 
     small = {} if case["rehearse"] else {"examples": 1, "reads": case["reads"][:2]}
     _step(agent, verifier, config, case | small, seed=0)
@@ -97,10 +99,10 @@ def measure(case: dict[str, Any], settings: dict[str, Any], folder: str) -> dict
     return found | {"device": device.device_kind, "peak_gflops": peak / 1e9}
 
 
-def _load(config: ConfigDict, role: str, folder: Path) -> tuple[Model, dict[str, str]]:
+def _load(config: ConfigDict, dtype: str, folder: Path, role: str) -> tuple[Model, dict[str, str]]:
     """A model under an adapter that changes it, and where the peers find the same."""
     name, mesh = config[role].model, sharding.make_mesh(devices=jax.devices()[:1])
-    model, rng = load_model(name, "bfloat16", mesh, config.runtime), np.random.default_rng(0)
+    model, rng = load_model(name, dtype, mesh, config.runtime), np.random.default_rng(0)
     adapters = new_adapters(model.spec.decoder, 0, **config[role].lora)
     for lora in adapters.values():
         lora.b.set_value(1e-3 * rng.standard_normal(lora.b.shape, np.float32))

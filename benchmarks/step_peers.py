@@ -21,9 +21,9 @@ class Usual:
     """As multi-turn trainers use the libraries: every call is given whole chats and their pixels."""
 
     def __init__(self, role: dict[str, str], work: dict[str, Any]) -> None:
-        self.device = torch.device(work["device"])
+        self.device, dtype = torch.device(work["device"]), getattr(torch, work["dtype"])
         self.base = transformers.AutoModelForImageTextToText.from_pretrained(
-            role["model"], dtype=torch.bfloat16
+            role["model"], dtype=dtype
         ).to(self.device)
         self.family = FAMILIES[self.base.config.model_type](self.base.model, role["model"])
         if work["recompute"]:
@@ -205,7 +205,7 @@ def measure(name: str, work: dict[str, Any]) -> dict[str, Any]:
             f"error: Ours ran on {work['device']}, and this torch cannot. Give --peers_python "
             "an environment whose torch can, or --peers= to run ours alone."
         )
-    if name == "tuned" and work["device"] == "cpu":
+    if (name, work["device"], work["dtype"]) == ("tuned", "cpu", "bfloat16"):
         torch.nn.functional.scaled_dot_product_attention = _fastest_attention()
     kind = {"usual": Usual, "tuned": Tuned}[name]
     agent = kind(work["agent"], work)
@@ -239,9 +239,12 @@ def _step(
         torch.get_device_module(agent.device).synchronize()
         return time.perf_counter()
 
+    def autocast() -> torch.autocast:
+        return torch.autocast(work["device"], torch.bfloat16, work["dtype"] == "bfloat16")
+
     def scored(row: Row) -> torch.Tensor:
         at = agent.tensor(row["generated"])
-        with torch.autocast(work["device"], torch.bfloat16):
+        with autocast():
             return agent.logps(agent.logits(row, at - 1), agent.tensor(row["ids"])[at])
 
     rows = work["rollouts"]
@@ -252,7 +255,7 @@ def _step(
         peer.model.eval()
 
     clock = [now()]
-    with torch.no_grad(), torch.autocast(work["device"], torch.bfloat16):
+    with torch.no_grad(), autocast():
         logps = _roll_out(agent, rows)
         clock.append(now())
         verifier.verify(work["questions"])
