@@ -22,10 +22,10 @@ from typing import Any
 import numpy as np
 from absl import flags
 
-from sieve_jax.configs.flags import Command
+from sieve_jax.cli import startup
+from sieve_jax.cli.command import Command
 from sieve_jax.configs.load import load_config
 from sieve_jax.configs.variants import NAMED, Variant
-from sieve_jax.workflows import startup
 
 command = Command(__doc__)
 _FLAGS: dict[str, Any] = {"lower_bound": 1, "flag_values": command.flags}

@@ -17,12 +17,12 @@ from typing import Any, NoReturn
 import step
 from absl import flags
 
-from sieve_jax.configs.flags import Command
+from sieve_jax.cli.command import Command
 from sieve_jax.configs.load import load_config
 from sieve_jax.errors import UserError
 from sieve_jax.files import write_json
-from sieve_jax.models import stand_ins
-from sieve_jax.models.spec import read_spec
+from sieve_jax.models.families import qwen3_vl_stand_ins as stand_ins
+from sieve_jax.models.hub import read_spec
 
 command = Command(__doc__)
 _FLAGS: dict = {"flag_values": command.flags}

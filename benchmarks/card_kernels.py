@@ -1,6 +1,6 @@
 """The first part of `card.py`: each use of the fused attention kernel, against blockwise attention."""
 
-from sieve_jax.workflows import startup
+from sieve_jax.cli import startup
 
 startup.start()
 
@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from sieve_jax.models import sharding
 from sieve_jax.models.kernels import _TOLERANCE, kernel_error
 from sieve_jax.models.spec import DecoderSpec
+from sieve_jax.parallel import sharding
 from sieve_jax.sampling.attention import cached_attention_error
 
 __all__ = ["check"]

@@ -15,8 +15,8 @@ import numpy as np
 from absl import flags
 
 from sieve_jax import env, reward
-from sieve_jax.configs.flags import Command
-from sieve_jax.workflows import startup
+from sieve_jax.cli import startup
+from sieve_jax.cli.command import Command
 
 command = Command(__doc__)
 flags.DEFINE_integer("episodes", 100_000, "How many to play.", 1, flag_values=command.flags)

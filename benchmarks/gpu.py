@@ -15,8 +15,8 @@ from absl import flags
 from gpu_compiler import CARDS, audit, compile_only
 from gpu_model import ASSUMPTIONS, modelled_seconds
 
-from sieve_jax.configs.flags import Command
-from sieve_jax.workflows import startup
+from sieve_jax.cli import startup
+from sieve_jax.cli.command import Command
 
 command = Command(__doc__, shared=["config"])
 command.flags.set_default("config", "fakesv")

@@ -24,16 +24,17 @@ from ml_collections import ConfigDict
 
 from sieve_jax.agent.model_policy import ModelPolicy
 from sieve_jax.agent.protocol import Rules
-from sieve_jax.models import images, kernels, sharding, weights
+from sieve_jax.cli.startup import GPU_MEMORY_FRACTION
+from sieve_jax.models import images, kernels, weights
 from sieve_jax.models.chat import Chat
+from sieve_jax.models.hub import read_spec
 from sieve_jax.models.lora import new_adapters
 from sieve_jax.models.model import Model, assemble
-from sieve_jax.models.spec import read_spec
+from sieve_jax.parallel import sharding
 from sieve_jax.parallel.programs import Program
 from sieve_jax.sampling import attention
 from sieve_jax.stages.grpo_step import grpo_learner, grpo_step
 from sieve_jax.training import learner
-from sieve_jax.workflows.startup import GPU_MEMORY_FRACTION
 
 __all__ = ["Call", "Step", "drive"]
 

@@ -59,7 +59,7 @@ class ScriptedReplies:
         for row, key in enumerate(zip(rows.place, rows.uniforms[:, 0], strict=True)):
             reply = self._replies.get(key, ())
             script[row, : len(reply)] = reply
-        rows = rows._replace(sayable=rows.sayable[: gpu_workload.VOCABULARY])
+        rows = rows._replace(allowed_tokens=rows.allowed_tokens[: gpu_workload.VOCABULARY])
         work, replies = jax.device_get(_decode_script(script, rows, cache[0].keys.shape[:2], width))
         return replies, Decoded(*map(int, work))
 

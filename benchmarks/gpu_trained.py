@@ -8,8 +8,8 @@ from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.rollout import play
 from sieve_jax.configs.load import load_config
 from sieve_jax.evidence.store import EvidenceStore
-from sieve_jax.models import sharding
-from sieve_jax.workflows.shelf import Shelf
+from sieve_jax.parallel import sharding
+from sieve_jax.runs.loader import ModelLoader
 
 __all__ = ["free_passes"]
 
@@ -18,7 +18,7 @@ def free_passes(run: Path) -> dict[str, float]:
     """A finished run's agent plays its test split on the CPU, at GRPO's temperature."""
     config = load_config(str(run / "config.json"))
     agent, rules = (
-        Shelf(config).after_grpo(run / "sft_agent", run / "grpo"),
+        ModelLoader(config).after_grpo(run / "sft_agent", run / "grpo"),
         Rules.from_config(config),
     )
     policy = ModelPolicy(agent, sharding.replicas(agent.mesh)[0], rules)

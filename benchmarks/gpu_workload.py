@@ -13,7 +13,7 @@ from sieve_jax.agent.episode import Episode
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.rollout import FunctionPolicy, play
 from sieve_jax.evidence.records import Address, Cell, Evidence, Example, Frame, Label, Slot
-from sieve_jax.models import stand_ins
+from sieve_jax.models.families import qwen3_vl_stand_ins as stand_ins
 
 __all__ = ["VOCABULARY", "examples", "scripted_reply", "write_model_folder"]
 

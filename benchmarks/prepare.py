@@ -37,7 +37,7 @@ from data_prep.extract import Extractor
 from data_prep.extractors import paddle, whisper
 from data_prep.model_files import ModelFiles, find_models
 from data_prep.slots import Motion, slot_edges
-from sieve_jax.configs.flags import Command
+from sieve_jax.cli.command import Command
 from sieve_jax.errors import UserError
 from sieve_jax.evidence.novelty import units
 from sieve_jax.evidence.records import Cell, Evidence, Example, Frame, Slot

@@ -25,10 +25,10 @@ from typing import Any
 import numpy as np
 from absl import flags
 
-from sieve_jax.configs.flags import Command
+from sieve_jax.cli.command import Command
+from sieve_jax.cli.startup import _KEPT_BYTES
 from sieve_jax.errors import AlreadyReported, UserError
 from sieve_jax.models.hub import model_spec
-from sieve_jax.workflows.startup import _KEPT_BYTES
 
 command = Command(__doc__, shared=["config"])
 command.flags.set_default("config", "smol")
@@ -82,7 +82,7 @@ def _use_random_weights(config: Any, folder: Path, python: str) -> None:
     from step_work import write_stand_in
 
     from sieve_jax.agent.protocol import Rules
-    from sieve_jax.models.stand_ins import RELEASED
+    from sieve_jax.models.families.qwen3_vl_stand_ins import RELEASED
 
     for role in (config.agent, config.verifier):
         if role.model not in RELEASED:

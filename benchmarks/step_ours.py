@@ -1,6 +1,6 @@
 """Our side of `step.py`: the product's own rollout loop, verifier and update."""
 
-from sieve_jax.workflows import startup
+from sieve_jax.cli import startup
 
 startup.start()
 
@@ -26,11 +26,11 @@ from sieve_jax.agent.rollout import play
 from sieve_jax.agent.transcript import Transcript
 from sieve_jax.agent.verifier import Case, _question, verify
 from sieve_jax.evidence.records import Address
-from sieve_jax.models import sharding
 from sieve_jax.models.chat import Tokens
 from sieve_jax.models.lora import new_adapters
 from sieve_jax.models.model import Model, load_model
 from sieve_jax.models.peft_format import write_peft
+from sieve_jax.parallel import sharding
 from sieve_jax.sampling.attention import sampling_kernel
 from sieve_jax.sampling.grammar import Grammar
 from sieve_jax.sampling.sampler import Sampler
@@ -149,7 +149,7 @@ def _step(
         "questions": [_plain(question) for question in questions[: len(case["reads"])]],
         "reply_tokens": REPLY_TOKENS,
         "clip": (config.grpo.clip.low, config.grpo.clip.high),
-        "sayable": agent.chat.sayable.tolist(),
+        "allowed_tokens": agent.chat.allowed_tokens.tolist(),
     }
     return found | {"grad_norm": float(metrics["grad_norm"]), "work": work}
 

@@ -30,7 +30,7 @@ class Usual:
             self.family.decoder.activation_checkpointing_enable()
             self.family.decoder.disable_input_require_grads()
         self.model = peft.PeftModel.from_pretrained(self.base, role["adapter"], is_trainable=True)
-        self.reply, self.banned = work["reply_tokens"], ~self.tensor(work["sayable"])
+        self.reply, self.banned = work["reply_tokens"], ~self.tensor(work["allowed_tokens"])
         pictures = {picture for row in work["rollouts"] for _, picture in row["images"]}
         self.pixels = {picture: self.family.resize(picture) for picture in pictures}
 

@@ -9,7 +9,7 @@ from sieve_jax.agent.episode import Episode
 from sieve_jax.agent.prompts import VERIFIER, agent_prompt
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.evidence.records import Address, Cell, Evidence, Example, Frame, Label, Slot
-from sieve_jax.models import stand_ins
+from sieve_jax.models.families import qwen3_vl_stand_ins as stand_ins
 from sieve_jax.models.images import noise_picture
 
 REPLY_TOKENS = 40

@@ -20,6 +20,8 @@ from sieve_jax.evidence.schema import decode_evidence, encode_evidence
 from sieve_jax.evidence.tfrecord import frame_record, unframe_record
 from sieve_jax.files import atomic_write
 
+__all__: list[str] = []
+
 # Raise it when the entries' encoding changes, or a change of code changes the evidence.
 _FORMAT = 1
 

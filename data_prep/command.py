@@ -10,25 +10,24 @@ In a Slurm array each task takes its share, unless --shard says otherwise.
 import functools
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from absl import flags
+from typing import TYPE_CHECKING
 
 from data_prep.shards import slurm_shard
-from sieve_jax.configs.flags import Command, parse_shard
+from sieve_jax.cli.command import Command, parse_shard
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
+__all__ = ["main"]
+
 
 def main(follow_slurm: bool = True) -> None:
     command = Command(__doc__, ["config", "workdir", "data_dir", "manifest"])
-    ours: dict[str, Any] = {"flag_values": command.flags}
-    flags.DEFINE_string("out", None, "Where the records go. Default: <workdir>/evidence.", **ours)
-    flags.DEFINE_bool("check", False, "Count the rows and missing videos, opening none.", **ours)
-    flags.DEFINE_bool("fetch", False, "Only download the models that preparation needs.", **ours)
-    flags.DEFINE_integer("workers", 1, "Processes, each with its own models.", 1, **ours)
-    flags.DEFINE_string("shard", None, "i/n: this machine's share, with i from 0.", **ours)
+    command.flag("out", None, "Where the records go. Default: <workdir>/evidence.")
+    command.flag("check", False, "Count the rows and missing videos, opening none.")
+    command.flag("fetch", False, "Only download the models that preparation needs.")
+    command.flag("workers", 1, "Processes, each with its own models.", "integer", lower_bound=1)
+    command.flag("shard", None, "i/n: this machine's share, with i from 0.")
     command.run(functools.partial(_run, command, follow_slurm))
 
 
@@ -72,7 +71,6 @@ def _fetch(command: Command, config: "ConfigDict") -> int:
 
 def _generate(command: Command, config: "ConfigDict", out: Path) -> int:
     from data_prep import pipeline, summary
-    from data_prep.cache import digest
     from data_prep.datasets import synthetic
     from sieve_jax.evidence.store import EvidenceStore, write_store
 
@@ -80,11 +78,12 @@ def _generate(command: Command, config: "ConfigDict", out: Path) -> int:
     if command.flags.check:
         counts = summary.label_counts((e.split, e.label) for e in synthetic.generate(settings))
     else:
-        # The generator's code is an input too: records of an older corpus must not pass for it.
-        inputs = digest([settings.to_dict(), Path(synthetic.__file__).read_text("utf-8")])
-        if not pipeline.current_source(out, inputs):
-            source = {"generated": True, "settings": settings.to_dict(), "inputs": inputs}
-            write_store(out, synthetic.generate(settings), source=source)
+        wanted = {"generated": True, "settings": settings.to_dict(), "generator": synthetic.VERSION}
+        # Records that name no version are of the first.
+        if not pipeline.sound_source(
+            out, lambda s: wanted.items() <= ({"generator": 1} | s).items()
+        ):
+            write_store(out, synthetic.generate(settings), source=wanted)
         store = EvidenceStore(out)
         counts = summary.label_counts((s, x) for s in store.splits for x in store.labels(s))
     result = {"splits": counts, "missing_videos": 0}

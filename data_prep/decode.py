@@ -14,6 +14,8 @@ from ml_collections import ConfigDict
 
 from data_prep.errors import VideoError
 
+__all__ = ["AUDIO_RATE"]
+
 AUDIO_RATE = 16_000
 # Self-contained formats only. Playlists and concat scripts name other files and hosts.
 _CONTAINERS = "mov,matroska,avi,flv,mpegts,mpeg,asf,ogg,gif"

@@ -1,5 +1,7 @@
 """The failure of one video, which never stops a batch."""
 
+__all__: list[str] = []
+
 
 class VideoError(Exception):
     """This video gives no evidence. The message is the cause, without the file's name."""

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
     from data_prep.extractors import dino, paddle, transnet, whisper
 
+__all__: list[str] = []
+
 _EMBEDDING_BATCH = 16
 Watch = Callable[[Iterator[Any]], Iterator[Any]]
 

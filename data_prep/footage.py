@@ -18,6 +18,8 @@ from data_prep.errors import VideoError
 from data_prep.frames import sharpness
 from data_prep.slots import Motion
 
+__all__ = ["Footage"]
+
 _MINIATURE = (27, 48, 3)  # TransNetV2's input.
 _PICTURE_SIDE = 1280
 # A picture is unchanged if no 8x8 block moved by more than this many of 255 levels. The worst

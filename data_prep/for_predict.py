@@ -19,6 +19,8 @@ from sieve_jax.configs.load import load_config
 from sieve_jax.errors import UserError
 from sieve_jax.files import read_json, write_json
 
+__all__: list[str] = []
+
 
 def _rows(folder: Path) -> list[dict[str, Any]]:
     request, config = read_json(folder / "request.json"), load_config(str(folder / "config.json"))

@@ -10,6 +10,8 @@ from PIL import Image
 
 from sieve_jax.evidence.records import Frame
 
+__all__: list[str] = []
+
 
 class Candidate(NamedTuple):
     time: float

@@ -12,6 +12,8 @@ from data_prep.errors import VideoError
 from data_prep.frames import stored_frame
 from sieve_jax.evidence.records import Cell, Evidence, Frame, Slot
 
+__all__: list[str] = []
+
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 _BLANK_SIZE = (64, 64)
 

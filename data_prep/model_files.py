@@ -8,6 +8,8 @@ from ml_collections import ConfigDict
 
 from sieve_jax.errors import UserError
 
+__all__: list[str] = []
+
 _ONNX = ("inference.onnx", "inference.yml")
 _TRANSFORMERS = ("config.json", "model.safetensors")
 _LIBRARIES = ("av", "onnxruntime", "paddleocr", "silero_vad", "torch", "whisper")

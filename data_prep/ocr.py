@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
+__all__ = ["Box", "Detection", "credible"]
+
 # Lines are adjacent when their gaps are within these shares of the lower line's height.
 _LINE_GAP, _WORD_GAP = 0.6, 1.0
 

@@ -5,7 +5,7 @@ import functools
 import importlib.metadata
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ from sieve_jax.errors import UserError
 from sieve_jax.evidence.records import Evidence, Example
 from sieve_jax.evidence.store import EvidenceStore, write_store
 from sieve_jax.files import write_rows
+
+__all__: list[str] = []
 
 _FAILURES_FORMAT = 1
 _LIBRARIES = ("av", "openai-whisper", "paddleocr", "silero-vad", "torch", "transformers")
@@ -63,11 +65,16 @@ def prepare(
 
 def current_source(out: Path, inputs: str) -> dict[str, Any] | None:
     """What made the records in `out`, if they are sound and were made from these inputs."""
+    return sound_source(out, lambda source: source.get("inputs") == inputs)
+
+
+def sound_source(out: Path, wanted: Callable[[dict[str, Any]], bool]) -> dict[str, Any] | None:
+    """What made the records in `out`, if it is `wanted` and they are sound."""
     if not EvidenceStore.exists(out):
         return None
     try:
         store = EvidenceStore(out)
-        if store.source.get("inputs") != inputs:
+        if not wanted(store.source):
             return None
         store.verify()
     except UserError as error:

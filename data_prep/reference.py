@@ -18,6 +18,8 @@ import torch
 import transformers
 from PIL import Image
 
+__all__: list[str] = []
+
 _QWEN_IMAGE = "<|image_pad|>"
 
 

@@ -5,6 +5,8 @@ from ml_collections import ConfigDict
 from sieve_jax.configs.load import flatten
 from sieve_jax.errors import UserError
 
+__all__: list[str] = []
+
 _MAY_BE_ZERO = ("ocr.min_", "ocr.weights.", "speech.nearby_seconds")
 
 

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+__all__ = ["TRANSITION_THRESHOLD"]
+
 TRANSITION_THRESHOLD = 0.5
 
 

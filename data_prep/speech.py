@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+__all__ = ["Segment", "restore_times"]
+
 # A phrase said six times running. It starts with a letter, so that no number loses its zeros.
 _LOOP = re.compile(r"([^\W\d].{0,199}?)((?:\s*\1){2})(?:\s*\1){3,}")
 

@@ -6,6 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sieve_jax.evidence.records import SPLITS, Evidence, Example, Label
+from sieve_jax.reporting.formats import Table
+
+__all__ = ["example_json", "example_text"]
 
 _FAILURES_SHOWN = 50
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
@@ -37,15 +40,22 @@ class ChannelCounts:
 
 def counts_table(summary: Mapping[str, Any], paper: Mapping[str, str]) -> str:
     missing = summary.get("missing", {})
-    columns = ("fake", "real", "unlabelled", "total", *["missing"] * bool(missing))
-    lines = ["split" + "".join(f"{name:>12}" for name in columns) + "   paper" * bool(paper)]
-    for split in SPLITS:
-        counts = summary["splits"].get(split, {})
-        if counts or split in missing or split in paper:
-            values = {**counts, "total": sum(counts.values()), "missing": missing.get(split, 0)}
-            cells = "".join(f"{values.get(name, 0):>12,}" for name in columns)
-            lines.append(f"{split:<5}{cells}   {paper.get(split, '')}".rstrip())
-    return "\n".join(lines)
+    numbers = ("fake", "real", "unlabelled", "total", *["missing"] * bool(missing))
+    rows = [
+        dict.fromkeys(numbers, 0)
+        | counts
+        | {
+            "split": split,
+            "total": sum(counts.values()),
+            "missing": missing.get(split, 0),
+            "paper": paper.get(split),
+        }
+        for split in SPLITS
+        if (counts := summary["splits"].get(split, {})) or split in missing or split in paper
+    ]
+    return Table(
+        "counts", "", {"split": "", **dict.fromkeys(numbers, ","), "paper": ""}, rows
+    ).text()
 
 
 def describe(summary: Mapping[str, Any], paper: Mapping[str, str], out: object) -> str:

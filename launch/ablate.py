@@ -10,43 +10,31 @@ not replace training.
 """
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from absl import flags
-
-from sieve_jax.configs.flags import RUN_FLAGS, Command, parse_shard
+from sieve_jax.cli.command import RUN_FLAGS, Command, parse_shard
+from sieve_jax.cli.run_flags import open_run
 from sieve_jax.errors import UserError
-from sieve_jax.workflows.command_line import open_run
-
-if TYPE_CHECKING:
-    from sieve_jax.configs.variants import Variant
-    from sieve_jax.workflows.run import Run
 
 command = Command(__doc__, RUN_FLAGS, arguments=None)
-_FLAGS: dict[str, Any] = {"flag_values": command.flags}
-flags.DEFINE_bool("train", False, "Train the variants, instead of re-scoring.", **_FLAGS)
-flags.DEFINE_list(
+command.flag("train", False, "Train the variants, instead of re-scoring.")
+command.flag(
     "variants",
     None,
     "Any of outcome_only, no_coverage, no_penalties, no_filter and, with --train, no_notes. "
     "Default: all of them, unless there is a --grid. `full` is always included.",
-    **_FLAGS,
+    "list",
 )
-flags.DEFINE_multi_string(
+command.flag(
     "grid",
     [],
     "name=a,b,c or name=first:last:count or a file. Repeat it for every combination. A name is a "
     "reward weight, a filter threshold, a term's file.py:function or, with --train, a config field.",
-    **_FLAGS,
+    "multi_string",
 )
-flags.DEFINE_bool("allow_paid", False, "With --train: let steps call an endpoint.", **_FLAGS)
-flags.DEFINE_list(
-    "seeds", None, "With --train. Default: the given runs', or the config's.", **_FLAGS
-)
-flags.DEFINE_string("shard", None, "With --train: i/n does the i-th of n parts, from 0.", **_FLAGS)
-flags.DEFINE_string(
-    "split", "test", "With --train: the split that variants are scored on.", **_FLAGS
-)
+command.flag("allow_paid", False, "With --train: let steps call an endpoint.")
+command.flag("seeds", None, "With --train. Default: the given runs', or the config's.", "list")
+command.flag("shard", None, "With --train: i/n does the i-th of n parts, from 0.")
+command.flag("split", "test", "With --train: the split that variants are scored on.")
 
 
 def main() -> None:
@@ -63,26 +51,17 @@ def main() -> None:
         given["workdir"].value = str(runs[0])
     run = open_run(command)
     from sieve_jax.configs.variants import NAMED, choose_variants
+    from sieve_jax.workflows.ablate import Sweep, parse_seeds, rescore_runs
 
     default = [] if given.grid else [name for name in NAMED if given.train or name != "no_notes"]
     variants = choose_variants(run.config, given.variants or default, given.grid)
-    (_train if given.train else _rescore)(run, variants, runs)
-
-
-def _rescore(run: "Run", variants: list["Variant"], runs: list[Path]) -> None:
-    from sieve_jax.workflows.rescore import rescore_runs
-
-    command.emit(*rescore_runs(runs or [run.workdir], run.config, variants, run.workdir / "ablate"))
-
-
-def _train(run: "Run", variants: list["Variant"], runs: list[Path]) -> None:
-    from sieve_jax.workflows.sweep import Sweep, parse_seeds
-
-    given = command.flags
+    if not given.train:
+        out = run.workdir / "ablate"
+        return command.emit(*rescore_runs(runs or [run.workdir], run.config, variants, out))
     shard = parse_shard("0/1" if given.shard is None else given.shard)
     sweep = Sweep(run, variants, parse_seeds(given.seeds or []), runs, given.split)
     sweep.train(shard)
-    command.emit(*sweep.conclude())
+    command.emit(*sweep.report())
 
 
 if __name__ == "__main__":

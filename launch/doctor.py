@@ -8,20 +8,17 @@
 Without --config it examines `fakesv`. It exits 1 if a check fails.
 """
 
-from absl import flags
-
-from sieve_jax.configs.flags import Command
+from sieve_jax.cli import startup
+from sieve_jax.cli.command import Command
 from sieve_jax.errors import UserError
-from sieve_jax.workflows import startup
 
 command = Command(__doc__, ["config", "coordinator", "processes", "process_id"])
 command.flags.set_default("config", "fakesv")
-_FLAGS: dict = {"flag_values": command.flags}
-flags.DEFINE_float(
-    "card_gib", None, "Ask about devices of this size, not this machine's.", 1, **_FLAGS
+command.flag(
+    "card_gib", None, "Ask about devices of this size, not this machine's.", "float", lower_bound=1
 )
-flags.DEFINE_string("parity", None, "Compare this model's logits with transformers'.", **_FLAGS)
-flags.DEFINE_list("trial", [], "Run a GRPO step at each length, with random weights.", **_FLAGS)
+command.flag("parity", None, "Compare this model's logits with transformers'.")
+command.flag("trial", [], "Run a GRPO step at each length, with random weights.", "list")
 
 
 def main() -> int:
@@ -29,13 +26,14 @@ def main() -> int:
     if not all(word.isdecimal() and 0 < int(word) <= 2**18 for word in given.trial):
         raise UserError("--trial takes numbers of tokens, up to 262144, like --trial=8192,32768.")
     startup.start(None, given.coordinator, given.processes, given.process_id)
-    from sieve_jax.workflows import doctor, parity, trial
+    from sieve_jax.diagnostics import hardware, parity
+    from sieve_jax.workflows import doctor
 
     found = doctor.examine(config, given.card_gib)
     if given.parity:
         found["parity"] = parity.check_parity(given.parity, config.runtime)
     if given.trial:
-        found["trial"] = list(trial.trial(config, list(map(int, given.trial))))
+        found["trial"] = list(hardware.try_lengths(config, list(map(int, given.trial))))
     command.emit(found, "\n".join(doctor.describe(found)))
     return 0 if doctor.healthy(found) else 1
 

@@ -8,37 +8,32 @@ It writes <workdir>/eval/<split>/: metrics.json, each condition's predictions, a
 tables, figures and report.html. Predictions are kept, so the same command resumes.
 """
 
-from typing import Any
-
-from absl import flags
-
-from sieve_jax.configs.flags import RUN_FLAGS, Command
-from sieve_jax.workflows.command_line import open_run
+from sieve_jax.cli.command import RUN_FLAGS, Command
+from sieve_jax.cli.run_flags import open_run
 
 command = Command(__doc__, RUN_FLAGS)
-_FLAGS: dict[str, Any] = {"flag_values": command.flags}
-flags.DEFINE_string("run", None, "Take the models from this run.", **_FLAGS)
-flags.DEFINE_string("split", "test", "train, val or test.", **_FLAGS)
-flags.DEFINE_list(
+command.flag("run", None, "Take the models from this run.")
+command.flag("split", "test", "train, val or test.")
+command.flag(
     "conditions",
     None,
     "Default: majority, claim_only, random, exhaustive (which trains its own verifier, once), "
     "base_agent, sft, grpo. Also: grpo_best, the step of the best validation reward; and endpoint, "
     "the model of config.teacher as the agent, which may cost money.",
-    **_FLAGS,
+    "list",
 )
-flags.DEFINE_list(
+command.flag(
     "analyses",
     None,
     "Any of correction, budget. Default: both, unless --conditions is given.",
-    **_FLAGS,
+    "list",
 )
-flags.DEFINE_bool("allow_one_class", False, "Score a split that is all Fake or all Real.", **_FLAGS)
+command.flag("allow_one_class", False, "Score a split that is all Fake or all Real.")
 
 
 def main() -> None:
     run, given = open_run(command), command.flags
-    from sieve_jax.workflows.evaluate import evaluate_and_report
+    from sieve_jax.workflows.eval import evaluate_and_report
 
     chosen = given.conditions, command.path("run"), given.analyses, given.allow_one_class
     command.emit(*evaluate_and_report(run, given.split, *chosen))

@@ -6,20 +6,17 @@
 Each finished stage gets a folder: sft_agent, sft_verifier and grpo.
 """
 
-from absl import flags
+from sieve_jax.cli.command import Command
+from sieve_jax.cli.run_flags import open_run
 
-from sieve_jax.configs.flags import Command
-from sieve_jax.workflows.command_line import open_run
-
-command = Command(__doc__, ["config", "workdir"])
-_FLAGS: dict = {"flag_values": command.flags}
-flags.DEFINE_string("out", None, "Where to write. Default: <workdir>/export.", **_FLAGS)
-flags.DEFINE_bool("best", False, "GRPO's step of best validation reward, not its last.", **_FLAGS)
+command = Command(__doc__, ["config", "workdir", "agent", "verifier"])
+command.flag("out", None, "Where to write. Default: <workdir>/export.")
+command.flag("best", False, "GRPO's step of best validation reward, not its last.")
 
 
 def main() -> None:
     run = open_run(command)
-    from sieve_jax.workflows.exchange import export
+    from sieve_jax.workflows.export import export
 
     folders = export(run, command.path("out") or run.workdir / "export", command.flags.best)
     command.emit(folders, "\n".join(f"{step}: {folder}" for step, folder in folders.items()))

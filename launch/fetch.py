@@ -6,21 +6,17 @@
 Afterwards every command works with HF_HUB_OFFLINE=1, given the same HF_HOME.
 """
 
-from absl import flags
-
-from sieve_jax.configs.flags import Command
-from sieve_jax.workflows import startup
+from sieve_jax.cli import startup
+from sieve_jax.cli.command import Command
 
 command = Command(__doc__, ["config", "workdir"])
-flags.DEFINE_bool(
-    "prep", True, "Fetch the models that prepare videos too.", flag_values=command.flags
-)
+command.flag("prep", True, "Fetch the models that prepare videos too.")
 
 
 def main() -> None:
     config = command.config()
     startup.start()
-    from sieve_jax.workflows.exchange import fetch
+    from sieve_jax.workflows.fetch import fetch
 
     folders = fetch(config, command.flags.prep)
     lines = [f"{name}: {folder}" for name, folder in folders.items()]

@@ -7,19 +7,19 @@ Missing earlier steps run first, and the same command resumes an interrupted run
 --allow_paid, a step that would call an endpoint shows its estimate and stops.
 """
 
-from sieve_jax.configs.flags import RUN_FLAGS, Command
-from sieve_jax.workflows.command_line import define_paid_flags, emit_step, train_until
+from sieve_jax.cli.command import RUN_FLAGS, Command
+from sieve_jax.cli.run_flags import define_paid_flags, emit_step, train_to
 
 command = Command(__doc__, RUN_FLAGS)
 define_paid_flags(command)
 
 
 def main() -> None:
-    run = train_until(command, "grpo", roles=("agent", "verifier"))
+    run = train_to(command, "grpo")
     if "test" not in run.evidence.splits:
         return emit_step(command, run, "grpo")
-    from sieve_jax.evaluation.tables import results_table
-    from sieve_jax.workflows.evaluate import evaluate
+    from sieve_jax.reporting.tables import results_table
+    from sieve_jax.workflows.eval import evaluate
 
     metrics = evaluate(run)
     command.emit(metrics, results_table(metrics, run.evidence.generated))

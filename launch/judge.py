@@ -6,16 +6,15 @@
 Missing earlier steps run first. The same command resumes, and repeats no finished call.
 """
 
-from sieve_jax.configs.flags import RUN_FLAGS, Command
-from sieve_jax.workflows.command_line import define_paid_flags, emit_step, train_until
+from sieve_jax.cli.command import RUN_FLAGS, Command
+from sieve_jax.cli.run_flags import define_paid_flags, emit_step, train_to
 
 command = Command(__doc__, RUN_FLAGS)
 define_paid_flags(command, limit=True)
 
 
 def main() -> None:
-    run = train_until(command, "judge", roles=("agent",))
-    emit_step(command, run, "judge")
+    emit_step(command, train_to(command, "judge"), "judge")
 
 
 if __name__ == "__main__":

@@ -10,22 +10,18 @@ past a bad file, and then exits 1.
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
-from absl import flags
-
-from sieve_jax.configs.flags import Command
+from sieve_jax.cli import startup
+from sieve_jax.cli.command import Command
 from sieve_jax.errors import UserError
-from sieve_jax.workflows import startup
 
 command = Command(__doc__, ["config", "manifest", "agent", "verifier"], arguments=1)
-ours: dict[str, Any] = {"flag_values": command.flags}
-flags.DEFINE_string("claim", None, "What the video is said to show.", **ours)
-flags.DEFINE_string("run", None, "A trained run's folder: its models, and its config.", **ours)
-flags.DEFINE_string("html", None, "Write the trail page. For a manifest, a folder of them.", **ours)
-flags.DEFINE_string("csv", None, "Write the verdicts as a table.", **ours)
-flags.DEFINE_string("workdir", "runs/predict", "For caches. Default: runs/predict.", **ours)
-flags.DEFINE_bool("constrained", True, "Allow only legal replies. Off: --noconstrained.", **ours)
+command.flag("claim", None, "What the video is said to show.")
+command.flag("run", None, "A trained run's folder: its models, and its config.")
+command.flag("html", None, "Write the trail page. For a manifest, a folder of them.")
+command.flag("csv", None, "Write the verdicts as a table.")
+command.flag("workdir", "runs/predict", "For caches. Default: runs/predict.")
+command.flag("constrained", True, "Allow only legal replies. Off: --noconstrained.")
 
 
 def main() -> int:
@@ -34,7 +30,7 @@ def main() -> int:
     workdir = command.path("workdir") or Path()
     startup.start(workdir / ".compiled")
     from sieve_jax.evaluation.trail import NOTICE, Prediction
-    from sieve_jax.evaluation.trail_text import as_text, write_csv
+    from sieve_jax.reporting.trail_text import as_text, write_csv
     from sieve_jax.workflows.predict import Predictor
 
     predictor = Predictor(

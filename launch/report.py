@@ -9,19 +9,16 @@ are included. Each table is written as Markdown, CSV and LaTeX.
 
 from pathlib import Path
 
-from absl import flags
-
-from sieve_jax.configs.flags import Command
+from sieve_jax.cli import startup
+from sieve_jax.cli.command import Command
 from sieve_jax.errors import UserError
-from sieve_jax.workflows import startup
 
 command = Command(__doc__, arguments=None)
-flags.DEFINE_string("split", "test", "train, val or test.", flag_values=command.flags)
-flags.DEFINE_string(
+command.flag("split", "test", "train, val or test.")
+command.flag(
     "out",
     None,
     "The folder to write. Default: `report`, in the run if there is one, or else beside the first.",
-    flag_values=command.flags,
 )
 
 

@@ -5,16 +5,15 @@
 It then plays the training split, to give stage 3 its packages. Missing earlier steps run first.
 """
 
-from sieve_jax.configs.flags import RUN_FLAGS, Command
-from sieve_jax.workflows.command_line import define_paid_flags, emit_step, train_until
+from sieve_jax.cli.command import RUN_FLAGS, Command
+from sieve_jax.cli.run_flags import define_paid_flags, emit_step, train_to
 
 command = Command(__doc__, RUN_FLAGS)
 define_paid_flags(command)
 
 
 def main() -> None:
-    run = train_until(command, "sft_agent", roles=("agent",))
-    emit_step(command, run, "sft_agent")
+    emit_step(command, train_to(command, "agent_rollouts"), "sft_agent")
 
 
 if __name__ == "__main__":

@@ -5,16 +5,15 @@
 Missing earlier steps run first.
 """
 
-from sieve_jax.configs.flags import RUN_FLAGS, Command
-from sieve_jax.workflows.command_line import define_paid_flags, emit_step, train_until
+from sieve_jax.cli.command import RUN_FLAGS, Command
+from sieve_jax.cli.run_flags import define_paid_flags, emit_step, train_to
 
 command = Command(__doc__, RUN_FLAGS)
 define_paid_flags(command)
 
 
 def main() -> None:
-    run = train_until(command, "sft_verifier", roles=("agent", "verifier"))
-    emit_step(command, run, "sft_verifier")
+    emit_step(command, train_to(command, "sft_verifier"), "sft_verifier")
 
 
 if __name__ == "__main__":

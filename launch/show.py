@@ -7,7 +7,7 @@ DIR is the folder of records, or a run that holds one.
 
 from pathlib import Path
 
-from sieve_jax.configs.flags import Command
+from sieve_jax.cli.command import Command
 from sieve_jax.errors import UserError
 
 command = Command(__doc__, arguments=1)

@@ -8,20 +8,16 @@ trajectories.jsonl of teacher/, agent_rollouts/ and judge/.
 """
 
 from pathlib import Path
-from typing import Any
 
-from absl import flags
-
-from sieve_jax.configs.flags import Command
+from sieve_jax.cli import startup
+from sieve_jax.cli.command import Command
 from sieve_jax.errors import UserError
-from sieve_jax.workflows import startup
 
 command = Command(__doc__, ["evidence"], arguments=1)
-ours: dict[str, Any] = {"flag_values": command.flags}
-flags.DEFINE_string("id", None, "The example. Default: any.", **ours)
-flags.DEFINE_integer("rollout", 1, "Which of its episodes in the log, from 1. Default: 1.", **ours)
-flags.DEFINE_string("html", None, "Write the trail page.", **ours)
-flags.DEFINE_string("run", None, "The verifier's run. Default: the one that holds the log.", **ours)
+command.flag("id", None, "The example. Default: any.")
+command.flag("rollout", 1, "Which of its episodes in the log, from 1. Default: 1.", "integer")
+command.flag("html", None, "Write the trail page.")
+command.flag("run", None, "The verifier's run. Default: the one that holds the log.")
 
 
 def main() -> None:
@@ -32,9 +28,9 @@ def main() -> None:
         raise UserError(f"--html must name a file of its own, and {page} is not one.")
     startup.start()
     from sieve_jax.evaluation.trail import NOTICE
-    from sieve_jax.evaluation.trail_page import write_page
-    from sieve_jax.evaluation.trail_text import as_text
-    from sieve_jax.workflows.logged import logged_trail
+    from sieve_jax.reporting.trail_page import write_page
+    from sieve_jax.reporting.trail_text import as_text
+    from sieve_jax.workflows.trail import logged_trail
 
     which = command.flags.id, command.flags.rollout
     found, influence = logged_trail(log, *which, command.path("run"), command.path("evidence"))

@@ -11,6 +11,11 @@ import chex
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
 
+__all__ = [
+    "MALFORMED", "OVERFLOW", "STOP", "Ending", "EpisodeStats", "EvidenceSpace", "Limits", "State",
+    "legal_reads", "reset", "stats", "step",
+]  # fmt: skip
+
 STOP = -1
 MALFORMED = -2  # The reply could not be parsed.
 OVERFLOW = -3  # The read would not fit the model's context.

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+__all__ = ["AlreadyReported", "UserError", "unknown"]
+
 
 class UserError(Exception):
     """A mistake that the user can mend. The message says what is wrong and what to do."""

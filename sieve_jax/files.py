@@ -1,6 +1,8 @@
 """Stored files: written whole or not at all, and stamped with a format version."""
 
 import contextlib
+import functools
+import hashlib
 import json
 import os
 import uuid
@@ -9,6 +11,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from sieve_jax.errors import UserError
+
+__all__ = [
+    "atomic_write", "check_format", "checksum", "read_json", "read_rows", "write_json",
+    "write_rows",
+]  # fmt: skip
 
 
 @contextlib.contextmanager
@@ -61,6 +68,18 @@ def read_rows(path: Path, version: int) -> Iterator[dict[str, Any]]:
                 raise UserError(f"{path}, line {number}, is not valid JSON: {error}.") from None
             check_format(row.pop("format", None) if isinstance(row, dict) else None, version, path)
             yield row
+
+
+def checksum(path: Path) -> str:
+    """The SHA-256 of a file. It is read again only once it has changed."""
+    found = path.stat()
+    return _checksum(path.resolve(), found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=4096)
+def _checksum(path: Path, *state: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def check_format(found: object, version: int, path: Path) -> None:

@@ -9,6 +9,11 @@ import chex
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+__all__ = [
+    "ClipRange", "FilterThresholds", "advantages", "clip_fraction", "keep_group", "kl_penalty",
+    "policy_loss", "token_mean",
+]  # fmt: skip
+
 _STD_FLOOR = 1e-6
 # exp() of more than this is far outside every clip, and would turn a zero gradient into NaN.
 _LOG_RATIO_BOUND = 20.0

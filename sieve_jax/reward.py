@@ -9,6 +9,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from sieve_jax.env import EpisodeStats
 
+__all__ = [
+    "Outcome", "Penalties", "RewardWeights", "coverage", "is_correct", "no_coverage",
+    "no_penalties", "outcome_only", "penalties", "reward",
+]  # fmt: skip
+
 
 class Outcome(enum.IntEnum):
     """The verifier's result on an episode's package."""

@@ -1,4 +1,6 @@
+import json
 import os
+import runpy
 import shutil
 from pathlib import Path
 
@@ -13,8 +15,10 @@ os.environ.setdefault(
 
 import filelock
 import pytest
+import torch  # noqa: F401 - Before any run hides it from transformers, which parity tests compare with.
 
-from support import TINY_FLAGS, launch
+from sieve_jax.cli import startup
+from support import ROOT, TINY_FLAGS, launch
 
 # These take minutes each. Started last, one would keep a worker busy after the others had finished.
 FIRST = ["test_resume.py", "test_paper_models.py", "test_exactness.py", "test_devices.py"]
@@ -72,3 +76,41 @@ def compiles():
     monitoring.register_event_duration_secs_listener(listen)
     yield names
     monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def sieve(capsys, monkeypatch):
+    """Runs a command in this process. Gives its JSON or text, or its message if it is to fail."""
+    monkeypatch.setattr(startup, "start", lambda *_: None)
+
+    def run(name, *flags, status=0):
+        script = runpy.run_path(str(ROOT / "launch" / f"{name}.py"))
+        with pytest.raises(SystemExit) as ended:
+            script["command"].run(script["main"], [name, *map(str, flags)])
+        out, run.log = capsys.readouterr()
+        assert (ended.value.code or 0) == status, run.log
+        return run.log if status else json.loads(out) if "--json" in flags else out
+
+    return run
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Saves the seconds that drawing takes, where a test is about something else."""
+    monkeypatch.setattr("sieve_jax.reporting.figures.encoded", lambda figure, kind: b"")
+
+
+@pytest.fixture
+def documented_terms(tmp_path, monkeypatch):
+    """The example of docs/experiments.md, as `my_terms.py` in the working folder."""
+    page = (ROOT / "docs/experiments.md").read_text()
+    code = page.partition("```python\n# my_terms.py\n")[2].partition("```")[0]
+    (tmp_path / "my_terms.py").write_text(code)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "my_terms.py"
+
+
+@pytest.fixture
+def records_stand(monkeypatch):
+    """A run's records are up to date, and finding that out takes a child process."""
+    monkeypatch.setattr("sieve_jax.runs.run.prepare", lambda *_: None)

@@ -5,9 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from sieve_jax.configs.load import load_config
 
 ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="There is no ../shared.")
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # The demo, cut down until it takes seconds. It runs every stage, and learns next to nothing.
 TINY = {

@@ -9,11 +9,11 @@ from PIL import Image
 
 from sieve_jax.agent.transcript import transcribe
 from sieve_jax.configs.load import load_config
-from sieve_jax.models import sharding
+from sieve_jax.models.families.qwen3_vl_stand_ins import TEMPLATE, byte_tokenizer
 from sieve_jax.models.images import Picture
 from sieve_jax.models.lora import new_adapters
 from sieve_jax.models.model import load_model
-from sieve_jax.models.stand_ins import TEMPLATE, byte_tokenizer
+from sieve_jax.parallel import sharding
 
 UNUSED_ROWS = 11  # As in the released models, the output head has rows without a token.
 

@@ -18,6 +18,8 @@ from data_prep.datasets.tables import Record, as_record, as_text
 from sieve_jax.errors import UserError
 from sieve_jax.evidence.records import Label
 
+__all__ = ["read_manifest"]
+
 _LABELS = {"fake": Label.FAKE, "real": Label.REAL, "": None}
 _SPLITS = {
     "train": "train",

@@ -8,6 +8,8 @@ from typing import NamedTuple, TypeVar
 from sieve_jax.errors import UserError
 from sieve_jax.evidence.records import Label
 
+__all__ = ["FrameFile", "ImportedSlot", "Place", "Row", "Video", "check_rows"]
+
 T = TypeVar("T")
 _EXPONENT = re.compile(r"\d[.,]\d+e\+?\d{1,2}|\de\+\d{1,2}", re.IGNORECASE)
 

@@ -12,6 +12,8 @@ from data_prep.datasets.manifest import read_manifest
 from data_prep.datasets.rows import Row, check_rows
 from sieve_jax.errors import UserError
 
+__all__ = ["Dataset", "read_dataset"]
+
 _READERS = {"fakesv": fakesv, "fakett": fakett, "fakevv": fakevv}
 
 

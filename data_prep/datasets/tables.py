@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from data_prep.datasets.rows import Place
 from sieve_jax.errors import UserError
 
+__all__ = ["as_text"]
+
 _MOST_BYTES = 2**30
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 20

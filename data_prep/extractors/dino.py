@@ -10,6 +10,8 @@ from PIL import Image
 
 from data_prep.extractors import has_fast_bfloat16
 
+__all__ = ["FrameModel"]
+
 _PATCH, _LONG_SIDE_PATCHES = 14, 16
 _MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 

@@ -14,6 +14,8 @@ from PIL import Image
 
 from data_prep.ocr import Box, Detection, credible
 
+__all__ = ["TextModel"]
+
 
 def open_pipeline(detector: Path, recogniser: Path, **options: Any) -> paddleocr.PaddleOCR:
     """With local folders, and its optional models off, PaddleOCR downloads nothing."""

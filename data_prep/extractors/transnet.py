@@ -10,6 +10,8 @@ from data_prep.extractors import has_fast_bfloat16
 from data_prep.footage import Footage
 from data_prep.shots import TRANSITION_THRESHOLD
 
+__all__ = ["ShotModel"]
+
 # Its makers' windows: 100 frames, of which the middle 50 are scored.
 _STEP, _MARGIN = 50, 25
 # bfloat16 moves a probability by about 0.01. Any this near the threshold is redone in float32.

@@ -14,6 +14,8 @@ from data_prep.decode import AUDIO_RATE
 from data_prep.footage import Footage
 from data_prep.speech import Segment, restore_times
 
+__all__ = ["SpeechModel"]
+
 # Sound is transcribed five minutes at a time, which bounds memory and leaves short videos whole.
 _BLOCK = 300 * AUDIO_RATE
 # Pauses shorter than this stay in, and each stretch keeps a margin, so sentences stay intact.

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from sieve_jax.models import hosts, sharding
 from sieve_jax.models.buckets import length_bucket
 from sieve_jax.models.model import Model, Span
 from sieve_jax.models.scoring import rows_at_once
+from sieve_jax.parallel import hosts, sharding
 from sieve_jax.training.batches import Batch, Row
 
 __all__ = ["Batch", "Row", "micro_batches"]
@@ -38,7 +39,7 @@ def micro_batches(
 
         blocks = sharding.map_replicas(build, shares, model.mesh)
         places = {index: at % local * count + at // local for at, index in enumerate(chosen)}
-        yield places, sharding.from_replicas(blocks, model.mesh)
+        yield places, from_replicas(blocks, model.mesh)
         done += local * count
 
 
@@ -60,3 +61,21 @@ def _block(
             column[at, row.transcript.generated] = row.extras[name]
     inputs = model.inputs(spans, count, length, replica)
     return Batch._make((inputs, generated, weight, seed, columns))
+
+
+def from_replicas(blocks: Sequence[Any], mesh: Mesh) -> Any:
+    """A batch that is sharded by row, from one tree of host arrays for each local replica."""
+
+    def join(*parts: np.ndarray) -> jax.Array:
+        pairs = zip(parts, sharding.replicas(mesh), strict=True)
+        shards = [jax.device_put(part, d) for part, replica in pairs for d in replica.devices.flat]
+        shape = (mesh.shape["data"] * len(parts[0]), *parts[0].shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, sharding.by_row(mesh), shards)
+
+    return jax.tree.map(join, *blocks)
+
+
+def local_rows(x: jax.Array) -> np.ndarray:
+    """This process's rows of an array that is sharded by row."""
+    shards = {shard.index[0].start or 0: shard.data for shard in x.addressable_shards}
+    return np.concatenate([shards[start] for start in sorted(shards)])

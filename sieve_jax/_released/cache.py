@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
-from sieve_jax.models import sharding
 from sieve_jax.models.attention import attend_blocks, fold_heads, unfold_heads
 from sieve_jax.models.layers import from_storage, storage_dtype
 from sieve_jax.models.spec import DecoderSpec
+from sieve_jax.parallel import sharding
 from sieve_jax.sampling.cache import SCRAP_PAGE, Cache, copy_page
 
 __all__ = [

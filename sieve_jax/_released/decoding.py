@@ -11,7 +11,7 @@ from sieve_jax._released.cache import Cache, attend_cached
 from sieve_jax.models.decoder import Decoder, Inputs
 from sieve_jax.models.grammar import Grammars, Progress
 from sieve_jax.models.lora import Adapters
-from sieve_jax.models.scoring import policy_logits
+from sieve_jax.models.scoring import sampling_logits
 from sieve_jax.sampling.draw import draw
 
 __all__ = ["Rows", "decode", "draw", "prefill"]
@@ -67,7 +67,7 @@ def decode(
         inputs = Inputs(loop.token[:, None], positions, None)
         hidden, cache = decoder(inputs, adapters, attend, loop.cache)
 
-        logits = policy_logits(decoder, hidden[:, 0], sayable, temperature)
+        logits = sampling_logits(decoder, hidden[:, 0], sayable, temperature)
         allowed, progress = logits, loop.progress
         if grammars is not None and progress is not None:
             allowed = jnp.where(grammars.allowed(progress, loop.step), logits, -1e30)

@@ -1,1 +1,3 @@
 """The agent and the verifier: prompts, transcripts, policies and the rollout loop."""
+
+__all__: list[str] = []

@@ -10,6 +10,8 @@ from sieve_jax.agent.rollout import Policy, play
 from sieve_jax.endpoints.endpoint import Answer, Endpoint
 from sieve_jax.endpoints.questions import Question
 
+__all__ = ["play_endpoint"]
+
 
 def play_endpoint(
     groups: Sequence[Sequence[Episode]],

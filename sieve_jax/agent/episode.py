@@ -8,6 +8,8 @@ from sieve_jax.agent.transcript import Transcript
 from sieve_jax.evidence.records import Address, Evidence, Example
 from sieve_jax.models.chat import Message
 
+__all__ = ["Episode"]
+
 
 @dataclasses.dataclass(eq=False)
 class Episode:

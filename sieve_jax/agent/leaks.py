@@ -8,6 +8,8 @@ import unicodedata
 
 from sieve_jax.evidence.records import Address, Evidence
 
+__all__ = ["leaks_label"]
+
 # By side: the words that stand for a label. A cell that holds one may be reported with any of them,
 # since notes paraphrase and translate.
 _WORDS = (

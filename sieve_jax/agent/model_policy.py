@@ -12,13 +12,15 @@ from sieve_jax.agent.prompts import agent_prompt
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.rollout import Policy, play
 from sieve_jax.agent.transcript import Transcript
-from sieve_jax.models import sharding
 from sieve_jax.models.chat import Chat, Message
 from sieve_jax.models.model import Model
+from sieve_jax.parallel import sharding
 from sieve_jax.sampling.drafts import GAP, NOTHING, START
 from sieve_jax.sampling.grammar import Grammar
 from sieve_jax.sampling.sampler import Sampler
 from sieve_jax.sampling.scheduler import Request
+
+__all__ = ["play_model"]
 
 
 class ModelPolicy(Policy):

@@ -3,6 +3,8 @@
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.evidence.records import Label
 
+__all__ = ["JUDGE", "VERIFIER", "agent_prompt", "teacher_prompt"]
+
 _JOB = """\
 You collect evidence from a short video, so that another model can judge whether the video's \
 description is fake or real. That model sees only the description and the cells that you read. \

@@ -10,6 +10,8 @@ from sieve_jax import env
 from sieve_jax.evidence.novelty import CJK
 from sieve_jax.evidence.records import Address, Evidence
 
+__all__ = ["Rules", "format_reply", "plain"]
+
 NOTE_OPEN = "<memory_update>slot_id={slot}:"
 NOTE_CLOSE = "</memory_update>\n"
 READ = "<action>READ(slot_id={slot}, channel={channel})</action>"

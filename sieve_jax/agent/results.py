@@ -18,9 +18,14 @@ from sieve_jax.agent.verifier import Case, Verdict, verify
 from sieve_jax.configs.variants import parse_terms
 from sieve_jax.errors import UserError
 from sieve_jax.evidence.records import CHANNELS, Label
-from sieve_jax.models import hosts
 from sieve_jax.models.buckets import power_bucket
 from sieve_jax.models.model import Model
+from sieve_jax.parallel import hosts
+
+__all__ = [
+    "Result", "Scored", "gather_results", "judge_episodes", "read_results", "reward_of", "rollouts",
+    "score", "stacked", "term_digests", "write_results",
+]  # fmt: skip
 
 _FORMAT = 1
 
@@ -73,7 +78,7 @@ class Scored(NamedTuple):
     penalties: reward.Penalties
 
 
-def conclude(episodes: Sequence[Episode], verifier: Model, rules: Rules) -> list[Result]:
+def judge_episodes(episodes: Sequence[Episode], verifier: Model, rules: Rules) -> list[Result]:
     """Has the verifier judge what each played episode read."""
     verdicts = verify(verifier, [Case.of(e.example, e.package) for e in episodes], rules)
     return [Result.of(*pair) for pair in zip(episodes, verdicts, strict=True)]
@@ -145,7 +150,7 @@ def _score(rollout: Rollout, whole: Reward) -> Any:
     )
 
 
-def pooled(results: Sequence[Sequence[Result]]) -> list[Result]:
+def gather_results(results: Sequence[Sequence[Result]]) -> list[Result]:
     """Every process's results, given a list of them for each item of this one's `hosts.share`."""
     shares = hosts.gather_shares([[vars(result) for result in item] for item in results])
     return [Result(**row) for item in shares for row in item]

@@ -19,6 +19,8 @@ from sieve_jax import reward
 from sieve_jax.env import EpisodeStats
 from sieve_jax.errors import UserError, unknown
 
+__all__ = ["Reward", "Rollout", "load_term"]
+
 
 class Rollout(NamedTuple):
     """What a term sees of one judged episode. Rollout logs keep all of it."""

@@ -20,6 +20,8 @@ from sieve_jax.evidence.records import Address
 from sieve_jax.models.buckets import power_bucket
 from sieve_jax.models.chat import Message
 
+__all__ = ["FunctionPolicy", "play", "replay"]
+
 _LEAST_SLOTS = 10  # Shorter videos are padded, so that the environment compiles once.
 _LEAST_EPISODES = 8
 

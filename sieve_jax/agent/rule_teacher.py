@@ -15,6 +15,8 @@ from sieve_jax.agent.rollout import FunctionPolicy, Policy
 from sieve_jax.evidence.novelty import novel_chars
 from sieve_jax.evidence.records import Address, Cell, Example
 
+__all__ = ["rule_judge", "rule_teacher"]
+
 _MOST_READS = 5
 _NOTE_WORDS, _NOTE_CHARS = 3, 30
 

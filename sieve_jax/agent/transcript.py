@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from sieve_jax.models.chat import Chat, Message, Tokens
 
+__all__ = ["Transcript", "transcribe"]
+
 
 @dataclasses.dataclass
 class Transcript:

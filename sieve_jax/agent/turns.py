@@ -8,6 +8,8 @@ from sieve_jax.evidence.records import Address, Cell, Evidence
 from sieve_jax.models.chat import Message
 from sieve_jax.models.images import Picture
 
+__all__ = ["named_cells", "verifier_turn"]
+
 
 def first_turn(claim: str, evidence: Evidence, legal: Sequence[Address], rules: Rules) -> Message:
     parts: list[str | Picture] = [f"{_description(claim)}<overview>"]

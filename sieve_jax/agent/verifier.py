@@ -14,6 +14,8 @@ from sieve_jax.evidence.records import Address, Cell, Example, Label
 from sieve_jax.models.model import Model
 from sieve_jax.models.scoring import next_token
 
+__all__ = ["Case", "Verdict", "labelled_transcript", "verify"]
+
 _ANSWER_TOKENS = 8  # Room for the label and the end of the turn.
 
 
@@ -46,7 +48,7 @@ def verify(model: Model, cases: Sequence[Case], rules: Rules) -> list[Verdict]:
     return [verdicts[case] for case in cases]
 
 
-def answered(model: Model, case: Case, label: Label, rules: Rules) -> Transcript:
+def labelled_transcript(model: Model, case: Case, label: Label, rules: Rules) -> Transcript:
     """The case with its right answer, to train on."""
     transcript = _question(model, case, rules)
     transcript.add_reply(model.chat.reply(label.title()))

@@ -1,3 +1,5 @@
-"""Presets, one a file, and the flag parser that every command shares."""
+"""Every setting, and the presets, one a file."""
+
+__all__ = ["PRESETS"]
 
 PRESETS = ("demo", "smol", "fakesv", "fakett", "fakevv")

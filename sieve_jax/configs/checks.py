@@ -5,6 +5,8 @@ from ml_collections import ConfigDict
 from sieve_jax.configs.teaching import check_teaching
 from sieve_jax.errors import UserError
 
+__all__: list[str] = []
+
 _CHOICES = {
     "data.dataset": ("synthetic", "fakesv", "fakett", "fakevv"),
     "protocol.transcript": ("full", "compact"),

@@ -11,9 +11,12 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from sieve_jax.configs import PRESETS
+from sieve_jax.configs.base import BEFORE_THEY_EXISTED, paper_config
 from sieve_jax.configs.checks import check_config
 from sieve_jax.errors import UserError, unknown
 from sieve_jax.files import read_json
+
+__all__ = ["flatten", "load_config", "old_behaviour", "with_overrides"]
 
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
@@ -36,6 +39,11 @@ def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDi
     _override(config, overrides)
     check_config(config)
     return config
+
+
+def old_behaviour() -> dict[str, Any]:
+    """The value that each setting counts as having had, in what was stored before it existed."""
+    return flatten(paper_config("")) | BEFORE_THEY_EXISTED
 
 
 def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -66,7 +74,8 @@ def _from_json(path: Path) -> ConfigDict:
     if not isinstance(stored, dict):
         raise UserError(f'{path} must hold settings, like {{"name": "demo", "seed": 1}}.')
     config = _from_source(stored["name"] if stored.get("name") in PRESETS else "fakesv")
-    _override(config, flatten(stored))
+    of_a_run = path.with_name("borrowed.json").exists()
+    _override(config, (old_behaviour() if of_a_run else {}) | flatten(stored))
     return config
 
 

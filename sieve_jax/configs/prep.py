@@ -2,6 +2,8 @@
 
 from typing import Any
 
+__all__: list[str] = []
+
 
 def data_defaults() -> dict[str, Any]:
     return {

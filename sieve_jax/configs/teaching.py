@@ -8,6 +8,8 @@ from ml_collections import ConfigDict
 
 from sieve_jax.errors import UserError
 
+__all__ = ["judge_defaults", "shaping_settings", "teacher_defaults"]
+
 # The settings that shape the answers, by kind. The others say only how to get them.
 _SHAPING = {
     "rules": "",

@@ -16,6 +16,8 @@ from sieve_jax import reward
 from sieve_jax.configs.load import flatten, with_overrides
 from sieve_jax.errors import UserError, unknown
 
+__all__ = ["FULL", "NAMED", "Variant", "choose_variants", "is_term", "parse_terms", "short_name"]
+
 FULL = "full"
 _MOST_VARIANTS = 100_000
 _MOST_CHOICES = 1000

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from sieve_jax.models import sharding
 from sieve_jax.models.activations import activations_kept, kept_bytes
 from sieve_jax.models.buckets import length_bucket, power_bucket
 from sieve_jax.models.lora import projection_shapes
@@ -18,6 +17,7 @@ from sieve_jax.models.scoring import head_chunk, rows_at_once
 from sieve_jax.models.spec import DecoderSpec, ModelSpec
 from sieve_jax.models.weight_names import named_leaves
 from sieve_jax.models.weights import abstract_weights
+from sieve_jax.parallel import sharding
 from sieve_jax.sampling.cache import CACHE_SHARE, cache_bytes_a_token
 
 __all__ = ["step_budget"]

@@ -1,1 +1,3 @@
 """Calls to OpenAI-compatible endpoints: concurrent, stored as they finish, and within a budget."""
+
+__all__: list[str] = []

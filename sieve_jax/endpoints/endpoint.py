@@ -16,7 +16,9 @@ from sieve_jax.endpoints.connection import Connection, Fault, read_key
 from sieve_jax.endpoints.journal import Call, Journal
 from sieve_jax.endpoints.questions import Question, estimated_tokens
 from sieve_jax.errors import UserError
-from sieve_jax.models import hosts
+from sieve_jax.parallel import hosts
+
+__all__ = ["Answer", "Endpoint", "check_endpoint"]
 
 _ASKS = 3  # How often a question is paid for while its replies are empty or unparsable.
 _PATIENCE = 16  # Failures beyond `max_failed` that stop a step before its end.

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from sieve_jax import files
 
+__all__ = ["Journal"]
+
 _FORMAT = 1
 
 

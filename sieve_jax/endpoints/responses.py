@@ -10,6 +10,8 @@ from typing import Any
 
 from sieve_jax.endpoints.journal import Call
 
+__all__: list[str] = []
+
 # OpenAI's and Moonshot's codes. Both send an empty account as a 429, which no wait will mend.
 _NO_CREDIT = re.compile(
     "insufficient_quota|exceeded_current_quota|credit_balance|(spend|usage)_limit|billing"

@@ -12,7 +12,9 @@ from sieve_jax.agent.results import Result
 from sieve_jax.agent.verifier import Case, Verdict
 from sieve_jax.evaluation.metrics import classification
 from sieve_jax.evidence.records import Address, Example
-from sieve_jax.models import hosts
+from sieve_jax.parallel import hosts
+
+__all__ = ["budget_curve", "channel_shares", "right_after_each_read", "stable_correction"]
 
 _EXAMPLES_AT_ONCE = 128
 

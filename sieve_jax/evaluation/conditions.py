@@ -9,12 +9,14 @@ from ml_collections import ConfigDict
 from sieve_jax.agent.episode import Episode
 from sieve_jax.agent.model_policy import play_model
 from sieve_jax.agent.protocol import Rules
-from sieve_jax.agent.results import Result, conclude
+from sieve_jax.agent.results import Result, judge_episodes
 from sieve_jax.agent.rollout import FunctionPolicy, play
 from sieve_jax.agent.verifier import Verdict
 from sieve_jax.evidence.records import Address, Cell, Evidence, Example, Frame, Label, Slot
-from sieve_jax.models import hosts
 from sieve_jax.models.model import Model
+from sieve_jax.parallel import hosts
+
+__all__ = ["run_agent", "run_constant", "run_exhaustive", "run_random", "thinned"]
 
 _EXAMPLES_AT_ONCE = 512
 _STREAM = 4  # Keeps evaluation's randomness apart from training's.
@@ -27,7 +29,7 @@ def run_agent(
 
     def finish(episodes: list[Episode]) -> list[Result]:
         play_model([[episode] for episode in episodes], agent, rules)
-        return conclude(episodes, verifier, rules)
+        return judge_episodes(episodes, verifier, rules)
 
     return run_episodes(finish, examples, config, "agent")
 
@@ -43,7 +45,7 @@ def run_random(
 
     def finish(episodes: list[Episode]) -> list[Result]:
         _read_at_random(episodes, sizes, rules)
-        return conclude(episodes, verifier, rules)
+        return judge_episodes(episodes, verifier, rules)
 
     return run_episodes(finish, examples, config, "random" if sizes else "claim only")
 
@@ -71,7 +73,7 @@ def run_exhaustive(
         limits = rules.limits._replace(reads=cells + 1)
         free = dataclasses.replace(rules, limits=limits, notes=False, transcript="compact")
         play(episodes, FunctionPolicy(lambda e: e.say(min(e.legal, default=None), "", free)), free)
-        return conclude(episodes, verifier, rules)
+        return judge_episodes(episodes, verifier, rules)
 
     return run_episodes(finish, examples, config, "exhaustive")
 

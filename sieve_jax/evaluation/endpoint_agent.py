@@ -9,11 +9,13 @@ from ml_collections import ConfigDict
 from sieve_jax.agent.endpoint_policy import play_endpoint
 from sieve_jax.agent.episode import Episode
 from sieve_jax.agent.protocol import Rules
-from sieve_jax.agent.results import Result, conclude
+from sieve_jax.agent.results import Result, judge_episodes
 from sieve_jax.endpoints.endpoint import Endpoint
 from sieve_jax.evaluation.conditions import run_episodes
 from sieve_jax.evidence.records import Example
 from sieve_jax.models.model import Model
+
+__all__ = ["run_endpoint_agent"]
 
 
 def run_endpoint_agent(
@@ -29,7 +31,9 @@ def run_endpoint_agent(
             failed = play_endpoint([[episode] for episode in episodes], endpoint, rules)
             return [
                 dataclasses.replace(r, stop_reason="call_failed") if episode in failed else r
-                for episode, r in zip(episodes, conclude(episodes, verifier, rules), strict=True)
+                for episode, r in zip(
+                    episodes, judge_episodes(episodes, verifier, rules), strict=True
+                )
             ]
 
         return run_episodes(finish, examples, config, "endpoint agent")

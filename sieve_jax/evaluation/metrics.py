@@ -12,6 +12,8 @@ from sieve_jax.agent.reward_terms import Reward
 from sieve_jax.evidence.records import Label
 from sieve_jax.reward import RewardWeights
 
+__all__ = ["summarise"]
+
 _LABELS = [Label.FAKE.value, Label.REAL.value]
 
 

@@ -22,6 +22,8 @@ from sieve_jax.configs.load import flatten
 from sieve_jax.configs.variants import Variant, is_term, parse_terms
 from sieve_jax.errors import UserError
 
+__all__ = ["Summary", "base_values", "grouped", "rescore", "scorings"]
+
 _TIE = 1e-6  # Rewards closer than this differ by float32's rounding alone.
 _SCORES_AT_ONCE = 2**17  # Variants times rollouts. It bounds memory, and fits a CPU's cache.
 

@@ -13,6 +13,8 @@ import sklearn.tree
 from sieve_jax.evaluation.uncertainty import bootstrap
 from sieve_jax.evidence.records import Label
 
+__all__ = ["Shape", "shortcut_check"]
+
 _FOLDS, _DEPTH, _LEAF = 5, 4, 5
 _WORTH_A_WARNING = 0.55
 

@@ -1,16 +1,25 @@
 """A finished evaluation as its folder holds it: all that a report needs, without any model."""
 
 import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from sieve_jax import files
 from sieve_jax.errors import UserError
 
+__all__ = ["AGENTS", "Evaluated", "in_order"]
+
 _FORMAT = 1
 # The conditions in which a model chooses what to read.
 AGENTS = ("base_agent", "endpoint", "sft", "grpo", "grpo_best")
 CONDITION_ORDER = ("majority", "claim_only", "random", "exhaustive", *AGENTS)
+
+
+def in_order(conditions: Iterable[str]) -> list[str]:
+    """The distinct names as tables list them: the paper's order, then any others."""
+    names = dict.fromkeys(conditions)
+    return [name for name in dict.fromkeys([*CONDITION_ORDER, *names]) if name in names]
 
 
 @dataclasses.dataclass(frozen=True)

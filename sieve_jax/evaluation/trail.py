@@ -9,6 +9,8 @@ from sieve_jax.agent.verifier import Case, verify
 from sieve_jax.evidence.records import Address, Example, Frame
 from sieve_jax.models.model import Model
 
+__all__ = ["NOTICE", "Failure", "Influence", "Prediction", "trail_of", "weigh"]
+
 NOTICE = "This is a model's judgement of the evidence shown, not a fact check."
 _LEAST_MOVE = 0.001  # Probabilities are shown to a tenth of a point.
 

@@ -9,6 +9,8 @@ import scipy.stats
 from sieve_jax.agent.results import Result
 from sieve_jax.evidence.records import Label
 
+__all__ = ["intervals", "paired_gain", "paired_test"]
+
 _RESAMPLES, _AT_ONCE = 2000, 250
 
 

@@ -1,1 +1,3 @@
 """The record types, and their TFRecord store."""
+
+__all__: list[str] = []

@@ -8,6 +8,8 @@ import numpy as np
 from sieve_jax.env import EvidenceSpace
 from sieve_jax.evidence.records import Evidence
 
+__all__ = ["CJK", "evidence_space", "novel_chars"]
+
 # Han, kana and hangul: scripts in which one character is a unit of meaning.
 CJK = "\u3041-\u3096\u30a1-\u30fa\u30fc\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7a3\uf900-\ufaff"
 CJK += "\U00020000-\U000323af"

@@ -4,6 +4,8 @@ import dataclasses
 import enum
 from typing import NamedTuple
 
+__all__ = ["CHANNELS", "SPLITS", "Address", "Cell", "Evidence", "Example", "Frame", "Label", "Slot"]
+
 CHANNELS = ("OCR", "ASR", "CTX", "KEY")
 SPLITS = ("train", "val", "test")
 

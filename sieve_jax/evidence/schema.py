@@ -13,6 +13,8 @@ from tensorflow_datasets.proto import tf_example_pb2
 
 from sieve_jax.evidence.records import Address, Cell, Evidence, Example, Frame, Label, Slot
 
+__all__ = ["decode_evidence", "encode_evidence"]
+
 _LABELS = (Label.REAL, Label.FAKE)  # Fake is the positive class. TFDS writes "no label" as -1.
 
 

@@ -22,6 +22,8 @@ from sieve_jax.evidence.records import SPLITS, Example, Label
 from sieve_jax.evidence.tfrecord import RecordReader, RecordWriter, index_path
 from sieve_jax.files import atomic_write, check_format, read_json, write_json
 
+__all__ = ["EvidenceStore", "write_store"]
+
 _FORMAT = 1
 _SUMMARY = "store.json"
 _SUMMARY_FIELDS = {

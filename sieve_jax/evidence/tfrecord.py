@@ -15,6 +15,8 @@ import google_crc32c
 
 from sieve_jax.errors import UserError
 
+__all__ = ["frame_record", "unframe_record"]
+
 _WORD = struct.Struct("<Q")
 _SPAN = struct.Struct("<QQ")
 

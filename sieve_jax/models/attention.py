@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from sieve_jax.models.layers import costly_residual, einsum, narrow
+from sieve_jax.models.layers import einsum, keep_residual, narrow
+
+__all__ = ["attend_blocks", "fold_heads", "unfold_heads"]
 
 _MASKED = -1e30
 
@@ -92,7 +94,7 @@ def _causal_forward(q: Array, k: Array, v: Array) -> tuple[Array, tuple[Array, .
         return attend_blocks(q_i, _query_index(i, q_i, block), lambda j: (k[j], v[j]), block)
 
     out, log_mass = jax.lax.map(one, (jnp.arange(len(q)), q))
-    out, log_mass = costly_residual(out), costly_residual(log_mass)
+    out, log_mass = keep_residual(out), keep_residual(log_mass)
     return out, (q, k, v, out, log_mass)
 
 

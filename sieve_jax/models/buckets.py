@@ -1,5 +1,7 @@
 """Rounds sizes up to a few values, since each new shape is a compile."""
 
+__all__ = ["length_bucket", "power_bucket", "row_bucket"]
+
 
 def length_bucket(tokens: int, sizes: int = 4) -> int:
     """64, 128, 192, 256, 384, 512, 768, 1024; then so many `sizes` to each doubling."""

@@ -10,20 +10,14 @@ import numpy as np
 
 from sieve_jax.errors import UserError
 from sieve_jax.files import read_json
+from sieve_jax.models.families import families
 from sieve_jax.models.images import ImageProcessor, Picture
 from sieve_jax.models.spec import ModelSpec
 
+__all__ = ["Chat", "Message", "Tokens"]
+
 Message = Sequence[str | Picture]
 
-# What stands before and after an image's tokens, and the token that ends a turn.
-_MARKUP = {
-    "qwen3_vl": ("<|vision_start|>", "<|vision_end|>", "<|im_end|>"),
-    "idefics3": (
-        "<fake_token_around_image><global-img>",
-        "<fake_token_around_image>",
-        "<end_of_utterance>",
-    ),
-}
 _MARK = "\ue000"
 
 
@@ -82,9 +76,10 @@ class Chat:
             for index, token in self._tokenizer.added_tokens_decoder.items()
             if token.special
         }
-        self._image_open, self._image_close, end = _MARKUP[spec.family]
-        self.end_of_turn: int = self._special[end]
-        self._read_template(folder, end)
+        family = families()[spec.family]
+        self.end_of_turn: int = self._special[family.end_of_turn]
+        self._around_image = [self._markup(text) for text in family.around_image]
+        self._read_template(folder, family.end_of_turn)
 
     def opening(self, system: str, message: Message) -> Tokens:
         """The system prompt and the first user turn, up to where the reply begins."""
@@ -107,7 +102,7 @@ class Chat:
         return self._plain.decode(list(ids), skip_special_tokens=True)
 
     @functools.cached_property
-    def sayable(self) -> np.ndarray:
+    def allowed_tokens(self) -> np.ndarray:
         """The rows of the output head that may be sampled: text, and the end of the turn."""
         mask = np.arange(self._vocabulary) < len(self._tokenizer)
         mask[[*self._special.values(), self._image_token]] = False
@@ -136,7 +131,6 @@ class Chat:
         self._opening = [self._markup(text) for text in first]
         self._follow_up = [self._markup(whole[3].removeprefix(end_of_turn)), self._markup(whole[4])]
         self.reply_lead: str = whole[2].removeprefix(first[2])  # SmolVLM's is a space.
-        self._around_image = self._markup(self._image_open), self._markup(self._image_close)
 
     def _markup(self, text: str) -> list[str | int]:
         """Splits the template's own text into special ids and plain text."""

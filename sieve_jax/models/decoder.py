@@ -11,17 +11,19 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, UInt32
 
 from sieve_jax.models.layers import (
-    COSTLY,
+    KEPT_TAG,
     Embedding,
     Linear,
     RMSNorm,
-    costly,
     from_storage,
+    keep_for_backward,
     project,
     rotate,
 )
 from sieve_jax.models.lora import Adapters, projection_shapes, scramble
 from sieve_jax.models.spec import DecoderSpec
+
+__all__ = ["Decoder", "Inputs"]
 
 # (queries, keys, values, cache, layer) -> (attended values, cache). Scoring has no cache.
 Attend = Callable[[Array, Array, Array, Any, Any], tuple[Array, Any]]
@@ -29,7 +31,7 @@ Attend = Callable[[Array, Array, Array, Any, Any], tuple[Array, Any]]
 
 def _is_costly(primitive: Any, *_: Any, **parameters: Any) -> bool:
     """cuDNN's results carry no mark, so they are known by the name of its primitive."""
-    marked = primitive.name == "name" and parameters["name"] == COSTLY
+    marked = primitive.name == "name" and parameters["name"] == KEPT_TAG
     return marked or primitive.name.startswith("dot_product_attention_fwd")
 
 
@@ -77,7 +79,7 @@ class Layer(nnx.Module):
             if name in adapters:
                 salt = sorted(adapters).index(name)
                 y += adapters[name](x, None if seeds is None else scramble(seeds + salt))
-            return costly(y)
+            return keep_for_backward(y)
 
         h = self.attention_norm(x)
         heads = (*x.shape[:2], -1, self.spec.head_size)

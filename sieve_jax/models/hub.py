@@ -1,13 +1,18 @@
-"""Finds a model's files: in a folder, in the local cache, or on the Hugging Face hub."""
+"""Finds a model in a folder, the local cache or the Hugging Face hub, and reads its shape."""
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import huggingface_hub.utils
 
 from sieve_jax.errors import UserError
-from sieve_jax.models.spec import ModelSpec, read_spec
+from sieve_jax.files import read_json
+from sieve_jax.models.families import families
+from sieve_jax.models.spec import DecoderSpec, ModelSpec
+
+__all__ = ["model_folder", "model_spec", "read_spec"]
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt"]
 
@@ -34,3 +39,42 @@ def model_folder(name: str, weights: bool = True) -> Path:
             f"Cannot get the model {name!r} ({reason}). Check the name; or run `fetch` on a "
             "machine that reaches huggingface.co; or give a folder that holds the model."
         ) from None
+
+
+def read_spec(path: Path) -> ModelSpec:
+    """Reads a transformers `config.json`, or says why the model is not supported."""
+    stored = read_json(path)
+    kind = stored.get("model_type")
+    if kind not in families():
+        titles = " or ".join(family.title for family in families().values())
+        raise UserError(f"{path} describes a model of type {kind!r}. Choose a {titles} checkpoint.")
+    if "quantization_config" in stored:
+        raise UserError(f"{path} describes a quantised model. Choose its bfloat16 release.")
+    import transformers
+
+    config, family = transformers.AutoConfig.for_model(**stored), families()[kind]
+    decoder = _decoder_spec(config, path, **family.decoder_options(config))
+    return ModelSpec(kind, decoder, family.tower_spec(config))
+
+
+def _decoder_spec(config: Any, path: Path, **options: Any) -> DecoderSpec:
+    text = config.text_config
+    rope = text.rope_parameters
+    if rope["rope_type"] != "default":
+        raise UserError(f"{path} scales RoPE by {rope['rope_type']!r}. Choose an unscaled model.")
+    return DecoderSpec(
+        layers=text.num_hidden_layers,
+        width=text.hidden_size,
+        mlp=text.intermediate_size,
+        heads=text.num_attention_heads,
+        kv_heads=text.num_key_value_heads,
+        head_size=text.head_dim,
+        vocabulary=text.vocab_size,
+        context=text.max_position_embeddings,
+        rope_theta=float(rope["rope_theta"]),
+        norm_eps=text.rms_norm_eps,
+        tied=bool(config.tie_word_embeddings),
+        attention_bias=text.attention_bias,
+        image_token=config.image_token_id,
+        **options,
+    )

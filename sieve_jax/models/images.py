@@ -1,7 +1,6 @@
 """Frames to image tokens. The towers are frozen, so each frame is encoded once and remembered."""
 
 import collections
-import functools
 import io
 import math
 import threading
@@ -15,12 +14,15 @@ import numpy as np
 from jax.sharding import Mesh
 from PIL import Image
 
-from sieve_jax.models import sharding
 from sieve_jax.models.buckets import length_bucket
+from sieve_jax.models.families import families
 from sieve_jax.models.layers import storage_dtype
 from sieve_jax.models.spec import ModelSpec
 from sieve_jax.models.towers import Patches, Tower
+from sieve_jax.parallel import sharding
 from sieve_jax.parallel.programs import program
+
+__all__ = ["Picture", "noise_picture"]
 
 _PATCHES_A_CALL, _PICTURES_A_CALL = 1024, 16
 
@@ -49,48 +51,20 @@ class ImageProcessor:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         import transformers
 
-        self._qwen, self._tower = spec.family == "qwen3_vl", spec.tower
-        kind = "Qwen2VLImageProcessorPil" if self._qwen else "Idefics3ImageProcessorPil"
-        self._processor = getattr(transformers, kind).from_pretrained(folder)
+        self._family, self._tower = families()[spec.family], spec.tower
+        self._processor = getattr(transformers, self._family.processor).from_pretrained(folder)
 
     def grid(self, picture: Picture) -> tuple[int, int]:
         """The rows and columns of a picture's tokens, from its header alone."""
-        tower = self._tower
-        if not self._qwen:
-            return (tower.table_side // tower.merge,) * 2
-        return _qwen_grid(picture, tower.patch * tower.merge, self._least_pixels(picture))
+        return self._family.grid(self._processor, self._tower, picture)
 
     def patches(self, picture: Picture) -> tuple[np.ndarray, np.ndarray]:
         """Each patch's pixels, and its row and column."""
-        image, (rows, columns) = picture.open().convert("RGB"), self.grid(picture)
-        merge, patch = self._tower.merge, self._tower.patch
+        (rows, columns), merge = self.grid(picture), self._tower.merge
         places = np.indices((rows * merge, columns * merge), np.int32)
         places = places.reshape(2, rows, merge, columns, merge).transpose(1, 3, 2, 4, 0)
         places = places.reshape(-1, 2)
-        if self._qwen:
-            size = {
-                "shortest_edge": self._least_pixels(picture),
-                "longest_edge": picture.max_pixels,
-            }
-            return self._processor(image, size=size, return_tensors="np").pixel_values, places
-        pixels = self._processor(
-            [image], do_image_splitting=False, return_tensors="np"
-        ).pixel_values
-        pixels = pixels.reshape(3, rows * merge, patch, columns * merge, patch)
-        return pixels[:, places[:, 0], :, places[:, 1]].reshape(len(places), -1), places
-
-    def _least_pixels(self, picture: Picture) -> int:
-        # Qwen's floor equals the thumbnails' cap, and enlarging to a floor overshoots it.
-        return min(self._processor.size["shortest_edge"], picture.max_pixels // 4)
-
-
-@functools.lru_cache(maxsize=4096)
-def _qwen_grid(picture: Picture, unit: int, least_pixels: int) -> tuple[int, int]:
-    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
-
-    width, height = picture.open().size
-    height, width = smart_resize(height, width, unit, least_pixels, picture.max_pixels)
-    return height // unit, width // unit
+        return self._family.pixels(self._processor, self._tower, picture, places), places
 
 
 class ImageEncoder:

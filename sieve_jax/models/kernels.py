@@ -12,9 +12,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from sieve_jax.errors import UserError
-from sieve_jax.models import sharding
 from sieve_jax.models.attention import blockwise
 from sieve_jax.models.spec import DecoderSpec
+from sieve_jax.parallel import sharding
+
+__all__ = ["Kernel", "checked_kernel", "choose_kernel", "kernel_error", "relative_error"]
 
 # "cudnn_emulated" takes the GPU's path on any device, with plain JAX in place of the kernel.
 _CUDNN = "cudnn", "cudnn_emulated"

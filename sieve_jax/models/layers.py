@@ -13,8 +13,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+__all__ = ["LayerNorm", "Linear", "einsum", "from_storage", "storage_dtype"]
+
 Stack = tuple[int, ...]
-COSTLY = "costly"
+KEPT_TAG = "costly"  # What `jax.checkpoint` knows the kept activations by.
 
 
 def placeholder(*shape: int) -> nnx.Param[Any]:
@@ -45,19 +47,19 @@ def narrow(x: Array, dtype: DTypeLike) -> Array:
 
 
 @jax.custom_jvp
-def costly(x: Array) -> Array:
+def keep_for_backward(x: Array) -> Array:
     """Marks an activation that the backward pass keeps, memory permitting, rather than recompute."""
-    return costly_residual(x)
+    return keep_residual(x)
 
 
-def costly_residual(x: Array) -> Array:
-    """`costly` for the forward half of a custom VJP, which is itself never differentiated."""
+def keep_residual(x: Array) -> Array:
+    """`keep_for_backward` for a custom VJP's forward half, which is never differentiated."""
     stored = x.view(storage_dtype(x.dtype, jax.default_backend()))
-    return from_storage(checkpoint_name(stored, COSTLY))
+    return from_storage(checkpoint_name(stored, KEPT_TAG))
 
 
 # What is kept may be integers, which have no gradient, so the tangent goes around it.
-costly.defjvp(lambda primals, tangents: (costly_residual(primals[0]), tangents[0]))
+keep_for_backward.defjvp(lambda primals, tangents: (keep_residual(primals[0]), tangents[0]))
 
 
 def einsum(subscripts: str, a: Array, b: Array) -> Array:

@@ -8,8 +8,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, UInt32
 
-from sieve_jax.models.layers import costly, project
+from sieve_jax.models.layers import keep_for_backward, project
 from sieve_jax.models.spec import DecoderSpec
+
+__all__ = ["Adapters", "new_adapters", "projection_shapes"]
 
 
 class Lora(nnx.Module):
@@ -36,7 +38,9 @@ class Lora(nnx.Module):
         if seeds is not None and self.dropout:
             x = jnp.where(_survives(seeds, x.shape[1:], self.dropout), x, 0)
             scale /= 1 - self.dropout
-        return project(costly((scale * project(x, a)).astype(x.dtype)), b).astype(x.dtype)
+        return project(keep_for_backward((scale * project(x, a)).astype(x.dtype)), b).astype(
+            x.dtype
+        )
 
 
 Adapters = dict[str, Lora]

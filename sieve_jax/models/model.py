@@ -12,7 +12,6 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from sieve_jax.models import sharding
 from sieve_jax.models.buckets import power_bucket
 from sieve_jax.models.chat import Chat, Tokens
 from sieve_jax.models.decoder import Decoder, Inputs
@@ -23,7 +22,10 @@ from sieve_jax.models.layers import from_storage, storage_dtype
 from sieve_jax.models.lora import Adapters
 from sieve_jax.models.spec import ModelSpec
 from sieve_jax.models.weights import Weights, load_weights
+from sieve_jax.parallel import sharding
 from sieve_jax.parallel.programs import program
+
+__all__ = ["FEATURE_SHARE", "Model", "Span", "assemble", "load_model"]
 
 FEATURE_SHARE = 0.025  # Of a device, at most, for the frames that one model has encoded.
 

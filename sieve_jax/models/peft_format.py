@@ -12,6 +12,8 @@ from sieve_jax.models.lora import Adapters, Lora, projection_shapes
 from sieve_jax.models.spec import ModelSpec
 from sieve_jax.models.weight_names import checkpoint_keys
 
+__all__ = ["is_peft_adapter", "read_peft", "write_peft"]
+
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _VARIANTS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
 

@@ -11,14 +11,16 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Float, UInt32
 
-from sieve_jax.models import sharding
 from sieve_jax.models.buckets import power_bucket, row_bucket
 from sieve_jax.models.chat import Tokens
 from sieve_jax.models.decoder import Decoder, Inputs
 from sieve_jax.models.kernels import Kernel
 from sieve_jax.models.lora import Adapters
 from sieve_jax.models.model import Model, Span
+from sieve_jax.parallel import sharding
 from sieve_jax.parallel.programs import program
+
+__all__ = ["Scores", "head_chunk", "next_token", "rows_at_once", "sampling_logits", "score_tokens"]
 
 HEAD_CHUNK = 64  # The least of `head_chunk`. It divides every length bucket.
 
@@ -30,11 +32,14 @@ class Scores(NamedTuple):
     entropy: Float[Array, "B T"]
 
 
-def policy_logits(
-    decoder: Decoder, hidden: Array, sayable: Bool[ArrayLike, " V"], temperature: Array | float
+def sampling_logits(
+    decoder: Decoder,
+    hidden: Array,
+    allowed_tokens: Bool[ArrayLike, " V"],
+    temperature: Array | float,
 ) -> Array:
     """The one definition of the policy, for the sampler and the trainer alike."""
-    return jnp.where(sayable, decoder.logits(hidden) / temperature, -1e30)
+    return jnp.where(allowed_tokens, decoder.logits(hidden) / temperature, -1e30)
 
 
 def head_chunk(length: int) -> int:
@@ -45,12 +50,12 @@ def head_chunk(length: int) -> int:
     return math.gcd(length, min(power_bucket(length // 16, HEAD_CHUNK), 512))
 
 
-def score(
+def score_tokens(
     decoder: Decoder,
     adapters: Adapters,
     inputs: Inputs,
     generated: Bool[Array, "B T"],
-    sayable: Bool[Array, " V"],
+    allowed_tokens: Bool[Array, " V"],
     temperature: Array | float,
     kernel: Kernel,
     dropout_seeds: UInt32[Array, " B"] | None = None,
@@ -67,7 +72,7 @@ def score(
     most = generated.sum(axis=1).max()
 
     def head(hidden: Array, targets: Array) -> Array:
-        logp = jax.nn.log_softmax(policy_logits(decoder, hidden, sayable, temperature))
+        logp = jax.nn.log_softmax(sampling_logits(decoder, hidden, allowed_tokens, temperature))
         chosen = jnp.where(jnp.arange(logp.shape[-1]) == targets[..., None], logp, 0).sum(-1)
         return jnp.stack([chosen, jax.lax.stop_gradient(-(jnp.exp(logp) * logp).sum(-1))], axis=-1)
 
@@ -111,7 +116,7 @@ def next_token(
             last = np.array([span.stop - 1 for span in spans] + [0] * (rows - len(spans)))
             inputs = model.device_inputs(spans, rows, length, replica)
             result = _next_token(
-                *weights, inputs, last, model.chat.sayable, np.array(candidates), kernel
+                *weights, inputs, last, model.chat.allowed_tokens, np.array(candidates), kernel
             )
             calls.append((batch, result))
         found = {
@@ -130,10 +135,10 @@ def _next_token(
     adapters: Adapters,
     inputs: Inputs,
     last: Array,
-    sayable: Array,
+    allowed_tokens: Array,
     candidates: Array,
     kernel: Kernel,
 ) -> tuple[Array, Array]:
     hidden, _ = decoder(inputs, adapters, kernel)
-    logits = policy_logits(decoder, hidden[jnp.arange(len(last)), last], sayable, 1.0)
+    logits = sampling_logits(decoder, hidden[jnp.arange(len(last)), last], allowed_tokens, 1.0)
     return logits.argmax(-1), logits[:, candidates]

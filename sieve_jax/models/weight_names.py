@@ -5,6 +5,10 @@ from typing import Any
 
 import jax
 
+from sieve_jax.models.families import families
+
+__all__ = ["leaf_name", "named_leaves"]
+
 _DECODER = {
     "decoder.embedding": "{text}.embed_tokens",
     "decoder.norm": "{text}.norm",
@@ -14,32 +18,6 @@ _DECODER = {
     r"decoder.layers.([qkvo]_\w+)": r"{text}.layers.#.self_attn.\1",
     r"decoder.layers.(\w+)": r"{text}.layers.#.mlp.\1",
 }
-_QWEN_TOWER = {
-    "tower.patch": "{vision}.patch_embed.proj",
-    "tower.table": "{vision}.pos_embed",
-    r"tower.blocks.(norm\d)": r"{vision}.blocks.#.\1",
-    "tower.blocks.qkv": "{vision}.blocks.#.attn.qkv",
-    "tower.blocks.out": "{vision}.blocks.#.attn.proj",
-    r"tower.blocks.(fc\d)": r"{vision}.blocks.#.mlp.linear_\1",
-    "tower.merger.norm": "{vision}.merger.norm",
-    r"tower.merger.(fc\d)": r"{vision}.merger.linear_\1",
-    r"tower.deepstack.(\d+).norm": r"{vision}.deepstack_merger_list.\1.norm",
-    r"tower.deepstack.(\d+).(fc\d)": r"{vision}.deepstack_merger_list.\1.linear_\2",
-}
-_IDEFICS_TOWER = {
-    "tower.patch": "{vision}.embeddings.patch_embedding",
-    "tower.table": "{vision}.embeddings.position_embedding",
-    r"tower.blocks.(norm\d)": r"{vision}.encoder.layers.#.layer_\1",
-    "tower.blocks.qkv": " ".join(f"{{vision}}.encoder.layers.#.self_attn.{x}_proj" for x in "qkv"),
-    "tower.blocks.out": "{vision}.encoder.layers.#.self_attn.out_proj",
-    r"tower.blocks.(fc\d)": r"{vision}.encoder.layers.#.mlp.\1",
-    "tower.norm": "{vision}.post_layernorm",
-    "tower.connector": "model.connector.modality_projection.proj",
-}
-_FAMILIES = {
-    "qwen3_vl": (_DECODER | _QWEN_TOWER, "model.language_model", "model.visual"),
-    "idefics3": (_DECODER | _IDEFICS_TOWER, "model.text_model", "model.vision_model"),
-}
 
 
 def checkpoint_keys(family: str, name: str) -> list[str]:
@@ -47,11 +25,13 @@ def checkpoint_keys(family: str, name: str) -> list[str]:
 
     In the keys of a stacked parameter, `#` stands for the layer.
     """
-    table, text, vision = _FAMILIES[family]
+    known = families()[family]
     module, _, leaf = name.rpartition(".")
-    for pattern, template in table.items():
+    for pattern, template in (_DECODER | known.tower_names).items():
         if match := re.fullmatch(pattern, module):
-            modules = match.expand(template).format(text=text, vision=vision)
+            modules = match.expand(template).format(
+                text=known.text_prefix, vision=known.vision_prefix
+            )
             return [f"{each}.{leaf}" for each in modules.split()]
     raise KeyError(name)
 

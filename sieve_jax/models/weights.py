@@ -16,12 +16,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sieve_jax.errors import UserError
 from sieve_jax.files import atomic_write
-from sieve_jax.models import sharding
 from sieve_jax.models.decoder import Decoder
+from sieve_jax.models.families import families
 from sieve_jax.models.layers import storage_dtype
 from sieve_jax.models.spec import ModelSpec
-from sieve_jax.models.towers import IdeficsTower, QwenTower, Tower
+from sieve_jax.models.towers import Tower
 from sieve_jax.models.weight_names import checkpoint_keys, leaf_name, named_leaves
+from sieve_jax.parallel import sharding
+
+__all__ = ["abstract_weights", "random_weights", "write_checkpoint", "write_random_checkpoint"]
 
 # (name, shape) -> the parameter, as an array on the host.
 _Reader = Callable[[str, tuple[int, ...]], np.ndarray]
@@ -34,7 +37,7 @@ class Weights(NamedTuple):
 
 def abstract_weights(spec: ModelSpec) -> Weights:
     """The model with shapes in place of arrays."""
-    tower = QwenTower if spec.family == "qwen3_vl" else IdeficsTower
+    tower = families()[spec.family].tower
     return Weights(Decoder(spec.decoder), tower(spec.tower, spec.decoder.width))
 
 

@@ -1,1 +1,3 @@
 """How work is spread over devices."""
+
+__all__: list[str] = []

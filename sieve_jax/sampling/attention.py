@@ -11,16 +11,16 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from sieve_jax.models import sharding
 from sieve_jax.models.kernels import checked_kernel, relative_error
 from sieve_jax.models.model import Model
 from sieve_jax.models.spec import DecoderSpec
+from sieve_jax.parallel import sharding
 from sieve_jax.sampling.blockwise import BlockwiseAttention
 from sieve_jax.sampling.cache import Segments
 from sieve_jax.sampling.fused import FusedAttention
 from sieve_jax.sampling.kernels import KERNELS
 
-__all__ = ["cached_attention_error", "sampling_kernel"]
+__all__: list[str] = []
 
 CachedAttention = BlockwiseAttention | FusedAttention
 

@@ -9,9 +9,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
 from sieve_jax.errors import UserError
-from sieve_jax.models import sharding
 from sieve_jax.models.model import Model
 from sieve_jax.models.spec import DecoderSpec
+from sieve_jax.parallel import sharding
 from sieve_jax.parallel.programs import program
 
 __all__ = ["CACHE_SHARE", "cache_bytes_a_token"]

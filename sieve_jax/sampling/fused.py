@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float
 
-from sieve_jax.models import sharding
 from sieve_jax.models.buckets import power_bucket
 from sieve_jax.models.spec import DecoderSpec
+from sieve_jax.parallel import sharding
 from sieve_jax.sampling.cache import SCRAP_PAGE, Cache, Segments
 from sieve_jax.sampling.kernels import KERNELS, Attended, RaggedKernel
 from sieve_jax.sampling.prefill_batches import BatchShape

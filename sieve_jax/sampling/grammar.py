@@ -116,7 +116,9 @@ def pack(grammars: Sequence[Grammar], rows: int, longest: int, chat: Chat) -> An
         for index, tail in enumerate(grammar.tails):
             tails[row, index, : len(tail)] = tail
     closing = next((grammar.tails[0][0] for grammar in grammars if grammar.head), None)
-    kinds = np.zeros(len(chat.sayable), np.int8) if closing is None else _kinds(chat, closing)
+    kinds = (
+        np.zeros(len(chat.allowed_tokens), np.int8) if closing is None else _kinds(chat, closing)
+    )
     return Grammars._make((head, tails, kinds))
 
 
@@ -135,4 +137,4 @@ def _kinds(chat: Chat, closing: int) -> np.ndarray:
         part_of_a_space = "\ufffd" in text and set(spelling) <= space_bytes
         return _Kind.FILLER if text.isspace() or part_of_a_space else _Kind.WORD
 
-    return np.fromiter((kind(*token) for token in chat.tokens()), np.int8) * chat.sayable
+    return np.fromiter((kind(*token) for token in chat.tokens()), np.int8) * chat.allowed_tokens

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from sieve_jax.models.decoder import Decoder, Inputs
 from sieve_jax.models.lora import Adapters
-from sieve_jax.models.scoring import policy_logits
+from sieve_jax.models.scoring import sampling_logits
 from sieve_jax.parallel.programs import program
 from sieve_jax.sampling import drafts
 from sieve_jax.sampling.attention import CachedAttention
@@ -31,7 +31,7 @@ class Rows(NamedTuple):
     top_p: Float[Array, " B"] | None  # None if it is 1 in every row.
     uniforms: Float[Array, "B R"]  # Token k of the reply is drawn with the k-th.
     template: Int[Array, "B M"]
-    sayable: Bool[ArrayLike, " V"]
+    allowed_tokens: Bool[ArrayLike, " V"]
     end_of_turn: int
     grammars: Grammars | None
 
@@ -89,7 +89,7 @@ def decode(
         attend = functools.partial(attention, Segments(rows.table, rows.place + said, room))
         hidden, cache = decoder(inputs, adapters, attend, cache)
 
-        logits = policy_logits(decoder, hidden.swapaxes(0, 1), rows.sayable, temperature)
+        logits = sampling_logits(decoder, hidden.swapaxes(0, 1), rows.allowed_tokens, temperature)
         guessed = jnp.pad(guesses.T, [(0, 1), (0, 0)], constant_values=drafts.NOTHING)
         start = replies._replace(passes=replies.passes + running), running
         (replies, _), _ = jax.lax.scan(functools.partial(_say, rows), start, (logits, guessed))

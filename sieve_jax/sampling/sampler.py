@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from sieve_jax.models import sharding
 from sieve_jax.models.buckets import power_bucket
 from sieve_jax.models.model import Model, Span
+from sieve_jax.parallel import sharding
 from sieve_jax.sampling import programs
 from sieve_jax.sampling.attention import cached_attention, sampling_kernel
 from sieve_jax.sampling.cache import SCRAP_PAGE, Segments, cache_pages, copy_page
@@ -130,7 +130,7 @@ class Sampler:
             top_p=top_p if (top_p < 1).any() else None,
             uniforms=column(uniforms, uniforms[0], np.float32),
             template=_padded(templates, (count, longest), NOTHING),
-            sayable=chat.sayable,
+            allowed_tokens=chat.allowed_tokens,
             end_of_turn=chat.end_of_turn,
             grammars=pack(grammars, count, self._reply_tokens, chat) if grammars else None,
         )

@@ -8,7 +8,7 @@ from sieve_jax.models.chat import Tokens
 from sieve_jax.sampling.cache import SCRAP_PAGE
 from sieve_jax.sampling.grammar import Grammar
 
-__all__ = ["Reply", "Request"]
+__all__ = ["Request"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

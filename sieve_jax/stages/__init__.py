@@ -1,1 +1,3 @@
-"""The four training stages, their shared loop and their checkpoints."""
+"""The four training stages."""
+
+__all__: list[str] = []

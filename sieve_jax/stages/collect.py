@@ -3,8 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from sieve_jax.agent.episode import Episode
-from sieve_jax.models import hosts
+from sieve_jax.parallel import hosts
 from sieve_jax.stages.trajectories import TrainingSet, Trajectory
+
+__all__ = ["collect"]
 
 # Plays one group of episodes an example. It may return those that a failed call cut short, and why.
 Play = Callable[[list[list[Episode]]], Mapping[Episode, str] | None]

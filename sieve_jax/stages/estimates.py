@@ -10,10 +10,12 @@ from sieve_jax.agent.episode import Episode
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.rollout import FunctionPolicy, play
 from sieve_jax.endpoints.questions import Question, estimated_tokens
-from sieve_jax.stages.judge import judge_question, worth_judging
-from sieve_jax.stages.sifting import Sifted
+from sieve_jax.stages.judge import distinct_packages, judge_question
+from sieve_jax.stages.selection import Selection
 from sieve_jax.stages.teacher import hinted_prompt
 from sieve_jax.stages.trajectories import TrainingSet, Trajectory
+
+__all__ = ["judge_estimate", "teacher_estimate"]
 
 _TYPICAL_READS = 8  # The paper's agent makes 8.3 to 8.5 after learning from its teacher.
 _SAMPLE = 32
@@ -49,7 +51,7 @@ def judge_estimate(
     """The counts for `candidates` or, while there are none, as for `teacher_estimate`."""
     rules, examples = Rules.from_config(config), len(range(len(training))[:limit])
     if candidates is not None:
-        distinct = list(worth_judging(candidates, Sifted(training)))
+        distinct = list(distinct_packages(candidates, Selection(training)))
         sample = [distinct[index] for index in _spread(len(distinct), 8 * _SAMPLE)]
         calls = [
             (judge_question(example, trajectory.package(example.evidence), rules), "Unknown")

@@ -13,14 +13,16 @@ from sieve_jax.errors import UserError
 from sieve_jax.evaluation.conditions import run_agent
 from sieve_jax.evaluation.metrics import summarise
 from sieve_jax.evidence.records import Example
-from sieve_jax.models import hosts
 from sieve_jax.models.model import Model
-from sieve_jax.stages import checkpoints, loop
+from sieve_jax.parallel import hosts
 from sieve_jax.stages.grpo_step import grpo_learner, grpo_step
 from sieve_jax.stages.trajectories import TrainingSet
+from sieve_jax.training import checkpoints, loop
+
+__all__ = ["train_grpo"]
 
 
-def reinforce(
+def train_grpo(
     agent: Model,
     verifier: Model,
     training: TrainingSet,

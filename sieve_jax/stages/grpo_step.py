@@ -19,14 +19,16 @@ from sieve_jax.agent.model_policy import play_model
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.results import Result
 from sieve_jax.agent.transcript import Transcript
-from sieve_jax.models import hosts
 from sieve_jax.models.lora import Adapters
 from sieve_jax.models.model import Model
 from sieve_jax.models.scoring import Scores
-from sieve_jax.stages import loop
+from sieve_jax.parallel import hosts
 from sieve_jax.stages.trajectories import TrainingSet
+from sieve_jax.training import loop
 from sieve_jax.training.batches import Batch, Row
 from sieve_jax.training.learner import Learner, Optimiser
+
+__all__ = ["grpo_learner", "rollout_row", "update"]
 
 _STREAM = 3  # Keeps these rollouts' randomness apart from other stages'.
 
@@ -77,8 +79,10 @@ def grpo_step(
     clock.append(time.monotonic())
 
     episodes = [episode for group in groups for episode in group]
-    mine = results.conclude(episodes, verifier, rules)
-    judged = results.pooled([mine[start : start + size] for start in range(0, len(mine), size)])
+    mine = results.judge_episodes(episodes, verifier, rules)
+    judged = results.gather_results(
+        [mine[start : start + size] for start in range(0, len(mine), size)]
+    )
     scored = results.score(judged, results.reward_of(config))
     by_group = (x.reshape(count, size) for x in (scored.reward, scored.correct, scored.coverage))
     keep, advantages = jax.device_get(

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 
+from ml_collections import ConfigDict
+
 from sieve_jax.agent import prompts
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.rule_teacher import rule_judge
@@ -10,12 +12,14 @@ from sieve_jax.agent.turns import named_cells, verifier_turn
 from sieve_jax.endpoints.endpoint import Answer, Endpoint
 from sieve_jax.endpoints.questions import Question
 from sieve_jax.evidence.records import Address, Example
-from sieve_jax.models import hosts
 from sieve_jax.models.chat import Message
 from sieve_jax.models.model import Model
 from sieve_jax.models.scoring import next_token
-from sieve_jax.stages.sifting import Sifted
+from sieve_jax.parallel import hosts
+from sieve_jax.stages.selection import Selection
 from sieve_jax.stages.trajectories import TrainingSet, Trajectory
+
+__all__ = ["judge", "judge_for"]
 
 _Package = tuple[Example, Sequence[Address]]
 # For each package, what its evidence shows: one of `_FINDINGS`.
@@ -29,10 +33,10 @@ _FINDING = re.compile(
 _PACKAGES_AT_ONCE = 256
 
 
-def judge(training: TrainingSet, candidates: Sequence[Trajectory], decide: Judge) -> Sifted:
+def judge(training: TrainingSet, candidates: Sequence[Trajectory], decide: Judge) -> Selection:
     """Keeps the packages that are valid, and in which the judge finds their example's label."""
-    sifted = Sifted(training)
-    distinct = list(worth_judging(candidates, sifted))
+    selection = Selection(training)
+    distinct = list(distinct_packages(candidates, selection))
 
     def work(batch: Sequence[Trajectory]) -> list[Answer]:
         examples = [training.find(trajectory.id) for trajectory in batch]
@@ -41,23 +45,32 @@ def judge(training: TrainingSet, candidates: Sequence[Trajectory], decide: Judge
     answers = hosts.map_shared(work, distinct, _PACKAGES_AT_ONCE, "judge")
     for trajectory, (finding, failure) in zip(distinct, answers, strict=True):
         if failure:
-            sifted.failed[failure] += 1
+            selection.failed[failure] += 1
         elif finding == training.label(trajectory.id):
-            sifted.kept.append(trajectory)
+            selection.kept.append(trajectory)
         else:
-            sifted.dropped["inconclusive" if finding == "unknown" else "contradicts_label"] += 1
-    return sifted
+            selection.dropped["inconclusive" if finding == "unknown" else "contradicts_label"] += 1
+    return selection
 
 
-def worth_judging(candidates: Sequence[Trajectory], sifted: Sifted) -> Iterator[Trajectory]:
-    """The valid, distinct packages that hold something. The others are counted in `sifted`."""
+def distinct_packages(
+    candidates: Sequence[Trajectory], selection: Selection
+) -> Iterator[Trajectory]:
+    """The valid, distinct packages that hold something. The others are counted in `selection`."""
     for trajectory in candidates:
         if not trajectory.valid:
-            sifted.dropped[trajectory.stop_reason] += 1
+            selection.dropped[trajectory.stop_reason] += 1
         elif not trajectory.reads:
-            sifted.dropped["no_evidence"] += 1
-        elif sifted.is_new(trajectory):
+            selection.dropped["no_evidence"] += 1
+        elif selection.is_new(trajectory):
             yield trajectory
+
+
+def judge_for(player: Endpoint | Model | None, rules: Rules, settings: ConfigDict) -> Judge:
+    """The judge that asks `player`, or goes by rules if there is none."""
+    if isinstance(player, Endpoint):
+        return endpoint_judge(player, rules, settings.temperature)
+    return local_judge(player, rules, settings.constrained) if player else judge_by_rules
 
 
 def judge_by_rules(packages: Sequence[_Package]) -> list[Answer]:

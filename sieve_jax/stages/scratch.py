@@ -18,9 +18,11 @@ from sieve_jax.agent.rollout import play
 from sieve_jax.agent.rule_teacher import rule_teacher
 from sieve_jax.agent.turns import named_cells, verifier_turn
 from sieve_jax.evidence.records import Example
-from sieve_jax.models.spec import read_spec
-from sieve_jax.models.stand_ins import byte_tokenizer, write_folder
+from sieve_jax.models.families.qwen3_vl_stand_ins import byte_tokenizer, write_folder
+from sieve_jax.models.hub import read_spec
 from sieve_jax.models.weights import write_random_checkpoint
+
+__all__ = ["write_scratch_model"]
 
 _HEAD_SIZE, _PATCH = 32, 8
 _SAMPLE, _WORD_TOKENS, _SHORTEST_PHRASE = 400, 900, 3

@@ -18,13 +18,15 @@ from sieve_jax.agent.transcript import Transcript, transcribe
 from sieve_jax.env import Ending
 from sieve_jax.errors import UserError
 from sieve_jax.evidence.records import Example
-from sieve_jax.models import hosts
 from sieve_jax.models.model import Model
 from sieve_jax.models.scoring import Scores
-from sieve_jax.stages import loop
+from sieve_jax.parallel import hosts
 from sieve_jax.stages.trajectories import Trajectory
+from sieve_jax.training import loop
 from sieve_jax.training.batches import Batch, Row
 from sieve_jax.training.learner import Learner, Optimiser
+
+__all__ = ["agent_transcripts", "fine_tune"]
 
 _Item = TypeVar("_Item")
 

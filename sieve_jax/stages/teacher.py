@@ -17,8 +17,10 @@ from sieve_jax.agent.rule_teacher import rule_teacher
 from sieve_jax.endpoints.endpoint import Endpoint
 from sieve_jax.models.model import Model
 from sieve_jax.stages.collect import FAILED, Play, collect
-from sieve_jax.stages.sifting import Sifted
+from sieve_jax.stages.selection import Selection
 from sieve_jax.stages.trajectories import TrainingSet, Trajectory
+
+__all__ = ["teach"]
 
 
 def teach(
@@ -26,21 +28,21 @@ def teach(
     config: ConfigDict,
     teacher: Endpoint | Model | None = None,
     limit: int | None = None,
-) -> Sifted:
+) -> Selection:
     """Has `teacher`, or else rules, play the first `limit` examples once at each temperature."""
-    player, sifted = _player(teacher, config), Sifted(training)
+    player, selection = _player(teacher, config), Selection(training)
     temperatures = config.teacher.temperatures
     for trajectory in collect(training, "teacher", player, temperatures, 1.0, config.seed, limit):
         ending = trajectory.stop_reason
         if ending.startswith(FAILED):
-            sifted.failed[ending.removeprefix(FAILED)] += 1
+            selection.failed[ending.removeprefix(FAILED)] += 1
         elif not trajectory.valid or (ending == "overflow" and not trajectory.reads):
-            sifted.dropped[ending] += 1
+            selection.dropped[ending] += 1
         elif teacher and _leaks(trajectory, training):  # Rules are given no hint to leak.
-            sifted.dropped["leaked_label"] += 1
-        elif sifted.is_new(trajectory):
-            sifted.kept.append(trajectory)
-    return sifted
+            selection.dropped["leaked_label"] += 1
+        elif selection.is_new(trajectory):
+            selection.kept.append(trajectory)
+    return selection
 
 
 def hinted_prompt(rules: Rules) -> Callable[[Episode], str]:

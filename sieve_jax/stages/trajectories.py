@@ -13,6 +13,8 @@ from sieve_jax.errors import UserError
 from sieve_jax.evidence.records import Address, Evidence, Example, Label
 from sieve_jax.evidence.store import EvidenceStore
 
+__all__ = ["FILE", "TrainingSet", "Trajectory", "read_trajectories", "write_trajectories"]
+
 FILE = "trajectories.jsonl"  # In a step's folder.
 _FORMAT = 1
 

@@ -1,1 +1,3 @@
-"""What every stage that trains shares: batches, and the update."""
+"""What every stage that trains shares: batches, the update, the loop and its checkpoints."""
+
+__all__: list[str] = []

@@ -10,13 +10,13 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, UInt32
 
 from sieve_jax.agent.transcript import Transcript
-from sieve_jax.models import sharding
 from sieve_jax.models.buckets import row_bucket
 from sieve_jax.models.decoder import Inputs
 from sieve_jax.models.lora import projection_shapes
 from sieve_jax.models.model import Model, Span
 from sieve_jax.models.scoring import rows_at_once
 from sieve_jax.models.spec import DecoderSpec
+from sieve_jax.parallel import sharding
 
 __all__ = ["Batch", "Row"]
 

@@ -19,13 +19,13 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from sieve_jax.errors import UserError
-from sieve_jax.models import hosts, sharding
 from sieve_jax.models.activations import activations_kept
 from sieve_jax.models.decoder import Decoder
 from sieve_jax.models.kernels import Kernel
 from sieve_jax.models.lora import Adapters
 from sieve_jax.models.model import Model
-from sieve_jax.models.scoring import Scores, score
+from sieve_jax.models.scoring import Scores, score_tokens
+from sieve_jax.parallel import hosts, sharding
 from sieve_jax.parallel.programs import Program, program
 from sieve_jax.training.batches import Batch, MicroBatch, Row, build, deal, is_split, micro_batches
 
@@ -117,7 +117,7 @@ class Learner:
         trained, frozen = sharding.on_replica((self.trained, self._frozen), kernel.mesh)
         step, found = accumulator(self._loss, kernel, _placement(trained)), []
         grads = grads or _zero_maker(_placement(trained))(trained)
-        fixed = self._model.chat.sayable, self._temperature, parameters
+        fixed = self._model.chat.allowed_tokens, self._temperature, parameters
         for batch in batches:
             built = build(self._model, batch, kernel.mesh)
             grads, terms = step(grads, trained, frozen, built, fixed)
@@ -143,7 +143,7 @@ class Learner:
 
         def work(replica: Mesh, shares: list[list[MicroBatch]]) -> list[dict[int, np.ndarray]]:
             own, found = sharding.on_replica(weights, replica), []
-            fixed = model.chat.sayable, self._temperature, Kernel(model.kernel, replica)
+            fixed = model.chat.allowed_tokens, self._temperature, Kernel(model.kernel, replica)
             for batch in shares[0]:
                 found.append(_logps(*own, build(model, batch, replica), *fixed))
                 jax.block_until_ready(found[-2:-1])
@@ -172,15 +172,15 @@ def accumulator(loss: Loss, kernel: Kernel, placement: tuple[Any, Any]) -> Any:
     """The jitted step that adds one micro-batch's gradient. `placement` is `_placement(trained)`."""
 
     def accumulate(grads: Part, trained: Part, frozen: Part, batch: Batch, fixed: Any) -> Any:
-        sayable, temperature, parameters = fixed
+        allowed_tokens, temperature, parameters = fixed
         batch = batch._replace(inputs=batch.inputs.by_row())
 
         def weighted(trained: Part) -> tuple[Array, dict[str, Array]]:
             decoder, adapters = join(trained, frozen)
             tokens = batch.generated.size // kernel.mesh.shape["data"]
             limit, size = sharding.memory_limit(kernel.mesh), decoder.norm.weight.dtype.itemsize
-            scores = score(
-                decoder, adapters, batch.inputs, batch.generated, sayable, temperature, kernel,
+            scores = score_tokens(
+                decoder, adapters, batch.inputs, batch.generated, allowed_tokens, temperature, kernel,
                 batch.dropout_seed, activations_kept(decoder.spec, tokens, limit, size),
             )  # fmt: skip
             terms = jax.vmap(loss, in_axes=(0, 0, None))(scores, batch, parameters)
@@ -234,10 +234,10 @@ def _logps(
     decoder: Decoder,
     adapters: Adapters,
     batch: Batch,
-    sayable: Array,
+    allowed_tokens: Array,
     temperature: float,
     kernel: Kernel,
 ) -> Array:
-    return score(
-        decoder, adapters, batch.inputs, batch.generated, sayable, temperature, kernel
+    return score_tokens(
+        decoder, adapters, batch.inputs, batch.generated, allowed_tokens, temperature, kernel
     ).logp

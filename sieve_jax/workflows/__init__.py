@@ -1,1 +1,3 @@
-"""What each command does, composed from the layers below."""
+"""What each command does, in a file of its name. `train.py` serves the five that train."""
+
+__all__: list[str] = []

@@ -1,4 +1,4 @@
-"""What is installed, which devices and kernels there are, and whether a config fits them."""
+"""`doctor`: what is installed, which devices and kernels there are, and whether a config fits."""
 
 import collections
 import importlib.metadata
@@ -12,13 +12,15 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from sieve_jax.diagnostics.memory import step_budget
-from sieve_jax.models import sharding
-from sieve_jax.models.hub import model_spec
+from sieve_jax.models.families.qwen3_vl_stand_ins import RELEASED, write_stand_in
+from sieve_jax.models.hub import model_spec, read_spec
 from sieve_jax.models.kernels import choose_kernel
-from sieve_jax.models.spec import ModelSpec, read_spec
-from sieve_jax.models.stand_ins import RELEASED, write_stand_in
-from sieve_jax.workflows.shelf import SCRATCH
-from sieve_jax.workflows.startup import GPU_MEMORY_FRACTION
+from sieve_jax.models.spec import ModelSpec
+from sieve_jax.parallel import sharding
+from sieve_jax.parallel.process import GPU_MEMORY_FRACTION
+from sieve_jax.runs.loader import SCRATCH
+
+__all__ = ["describe", "examine", "healthy"]
 
 _GIB = 2**30
 _USUAL_CARD_GIB = 80

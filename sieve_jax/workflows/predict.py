@@ -1,4 +1,4 @@
-"""From a raw video and its claim to a verdict, and the trail of reads behind it."""
+"""`predict`: from a raw video and its claim to a verdict, and the trail of reads behind it."""
 
 import contextlib
 import itertools
@@ -17,17 +17,22 @@ from sieve_jax import files
 from sieve_jax.agent.episode import Episode
 from sieve_jax.agent.model_policy import play_model
 from sieve_jax.agent.protocol import Rules
-from sieve_jax.agent.results import conclude
-from sieve_jax.agent.verifier import Case, answered
+from sieve_jax.agent.results import judge_episodes
+from sieve_jax.agent.verifier import Case, labelled_transcript
 from sieve_jax.configs.load import load_config, with_overrides
 from sieve_jax.errors import UserError
-from sieve_jax.evaluation import trail_page
 from sieve_jax.evaluation.trail import Failure, Influence, Prediction, trail_of, weigh
 from sieve_jax.evidence.records import Example, Label
 from sieve_jax.evidence.store import EvidenceStore
-from sieve_jax.workflows.run import explained_memory_errors
-from sieve_jax.workflows.sources import Sources, locate
-from sieve_jax.workflows.trained import Trained, is_finished
+from sieve_jax.parallel.out_of_memory import explained_memory_errors
+from sieve_jax.reporting import trail_page
+from sieve_jax.runs.borrowing import where
+from sieve_jax.runs.loader import grew_from
+from sieve_jax.runs.sources import Sources
+from sieve_jax.runs.step_record import is_finished
+from sieve_jax.runs.trained import Trained
+
+__all__ = ["Predictor"]
 
 _STREAM = 5  # Keeps these episodes' randomness apart from training's and evaluation's.
 _Path = str | Path
@@ -102,7 +107,7 @@ class Predictor:
             return Failure(**row | {"error": f"{row['video']} {row['error']}."})
         verifier = self._models.verifier
         try:
-            answered(verifier, Case.of(example, []), Label.FAKE, self._rules)
+            labelled_transcript(verifier, Case.of(example, []), Label.FAKE, self._rules)
         except UserError as too_long:
             return Failure(**row | {"error": str(too_long)})
         return row["video"], example
@@ -118,7 +123,7 @@ class Predictor:
         ]
         play_model([[e] for e in episodes], self._models.agent, self._rules, self._constrained)
         found = []
-        results = conclude(episodes, self._models.verifier, self._rules)
+        results = judge_episodes(episodes, self._models.verifier, self._rules)
         for (video, example), episode, result in zip(rows, episodes, results, strict=True):
             likelier = Label.FAKE if result.p_fake >= 0.5 else Label.REAL
             verdict = result.verdict or (likelier if self._constrained else None)
@@ -130,19 +135,19 @@ class Predictor:
 
 def _model_folders(run: Path | None, agent: Path | None, verifier: Path | None) -> dict[str, Path]:
     """The last finished stage of each model."""
-    folders = {}
-    for role, given in (("agent", agent), ("verifier", verifier)):
-        step = f"sft_{role}"
-        if given:
-            with tempfile.TemporaryDirectory() as no_run:
-                folders[step] = Sources(**{role: given}).borrowed(Path(no_run))[step]
-        elif run:
-            folders[step] = locate(run, step)
-            if not is_finished(folders[step]):
-                raise UserError(f"{run} has no trained {role}. `grpo` trains what a run lacks.")
-    if run and not agent and is_finished(locate(run, "grpo")):
-        folders["grpo"] = locate(run, "grpo")
-    return folders
+    with tempfile.TemporaryDirectory() as no_run:
+        borrowed = Sources(agent=agent, verifier=verifier).borrowed(run or Path(no_run))
+    if not run:
+        return borrowed
+    folders = {step: where(run, step, borrowed) for step in ("sft_agent", "sft_verifier")}
+    for step, folder in folders.items():
+        if not is_finished(folder):
+            role = step.removeprefix("sft_")
+            raise UserError(f"{run} has no trained {role}. `grpo` trains what a run lacks.")
+    # With --agent, GRPO counts only if it is this run's own agent, in a new place.
+    grpo = borrowed.get("grpo", run / "grpo") if agent else where(run, "grpo", borrowed)
+    counts = grew_from(folders["sft_agent"], grpo) if agent else is_finished(grpo)
+    return folders | ({"grpo": grpo} if counts else {})
 
 
 @contextlib.contextmanager

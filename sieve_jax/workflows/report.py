@@ -1,21 +1,24 @@
-"""Joins evaluated runs into tables, figures and one self-contained page. It loads no model."""
+"""`report`: joins evaluated runs into tables, figures and one page. It loads no model."""
 
 import base64
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from matplotlib.figure import Figure
+from absl import logging
 
 from sieve_jax import files
 from sieve_jax.errors import UserError
-from sieve_jax.evaluation import figures, report_tables
-from sieve_jax.evaluation.comparison import Entry, Experiment, experiments, principal
-from sieve_jax.evaluation.formats import write_text
 from sieve_jax.evaluation.stored import Evaluated
-from sieve_jax.evaluation.tables import caveats
-from sieve_jax.stages.metrics_log import read_metrics
+from sieve_jax.reporting import figures, report_tables
+from sieve_jax.reporting.comparison import Entry, Experiment, experiments, principal
+from sieve_jax.reporting.formats import write_text
+from sieve_jax.reporting.tables import caveats
+from sieve_jax.runs import step_record
+from sieve_jax.training.metrics_log import read_metrics
+
+__all__ = ["find_runs", "report"]
 
 VARIANT_FILE, VARIANT_FORMAT = "variant.json", 1
 _MOST_CURVES = 10  # Then colours repeat.
@@ -57,10 +60,11 @@ def report(
         "training": figures.training_figure(_curves(found)),
     }
     images = {
-        name: base64.b64encode(png).decode() for name, png in save_figures(drawn, out).items()
+        name: base64.b64encode(png).decode()
+        for name, png in figures.save_figures(drawn, out).items()
     }
 
-    loader = jinja2.PackageLoader("sieve_jax.evaluation", "")
+    loader = jinja2.PackageLoader("sieve_jax.reporting", "")
     pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     title = f"{', '.join(dict.fromkeys(each.dataset_name for each in found))}, {split} split"
     parts = {"results": results, "details": details, "images": images, "warnings": warnings}
@@ -75,21 +79,6 @@ def report(
         "warnings": warnings,
     }
     return value, "\n\n".join([*texts, *warnings, where])
-
-
-def save_figures(drawn: Mapping[str, Figure | None], out: Path) -> dict[str, bytes]:
-    """Writes each as PNG and PDF, and gives the PNGs. None removes an earlier one of that name."""
-    pngs = {}
-    for name, figure in drawn.items():
-        for kind in ("pdf", "png"):
-            path = out / f"{name}.{kind}"
-            if figure is None:
-                path.unlink(missing_ok=True)
-                continue
-            with files.atomic_write(path) as file:
-                file.write(image := figures.encoded(figure, kind))
-            pngs[name] = image
-    return pngs
 
 
 def _entry(workdir: Path, split: str) -> Entry:
@@ -111,10 +100,17 @@ def _warnings(found: Sequence[Experiment]) -> list[str]:
     ]
 
 
+def _metrics(folder: Path) -> list[dict[str, Any]]:
+    folder = step_record.finished(folder)
+    if damage := step_record.log_damage(folder, "metrics.jsonl"):
+        logging.warning("%s Its curves are left out.", damage)
+    return [] if damage else read_metrics(folder)
+
+
 def _curves(found: Sequence[Experiment]) -> dict[str, list[figures.Curves]]:
     return {
         f"{each.dataset_name}, {each.label}": [
-            {step: read_metrics(Path(folder)) for step, folder in run.stages.items()}
+            {step: _metrics(Path(folder)) for step, folder in run.stages.items()}
             for run in each.runs.values()
         ]
         for each in (found if len(found) <= _MOST_CURVES else principal(found))

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from PIL import Image
 
 from data_prep.summary import example_text
 from data_prep.workers import extract_all
+from sieve_jax.configs.load import load_config
 from sieve_jax.evidence.store import EvidenceStore
 
 SHOW = [sys.executable, Path(__file__).parents[2] / "launch/show.py"]
@@ -301,3 +303,22 @@ def test_generated_records_are_written_once(prepare, tmp_path):
     assert EvidenceStore(tmp_path).generated and len(EvidenceStore(tmp_path).split("val")) == 4
     assert written() == first
     assert written("--config.data.synthetic.seed=1")[0] != first[0]
+
+
+def test_the_generator_s_version_changes_with_what_it_generates():
+    from data_prep.datasets import synthetic
+
+    settings = load_config(
+        "demo", {f"data.synthetic.{split}": 4 for split in ("train", "val", "test")}
+    )
+    made = [
+        (
+            e.id,
+            e.claim,
+            str(e.label),
+            [tuple(clue) for clue in e.clues],
+            [(cell.texts, len(cell.frames)) for slot in e.evidence.slots for cell in slot.cells],
+        )
+        for e in synthetic.generate(settings.data.synthetic)
+    ]
+    assert (synthetic.VERSION, zlib.crc32(json.dumps(made).encode())) == (1, 0)

@@ -1,5 +1,6 @@
 """Every base URL here is on loopback, so no test can reach the presets' providers."""
 
+import dataclasses
 import io
 import json
 import runpy
@@ -10,12 +11,12 @@ import pytest
 from PIL import Image
 from scripted_endpoint import KEY, Server
 
-from sieve_jax import files
+from sieve_jax.cli import startup
 from sieve_jax.endpoints import connection
 from sieve_jax.evidence.records import Cell, Evidence, Example, Frame, Label, Slot
 from sieve_jax.evidence.store import write_store
+from sieve_jax.runs.graph import STEPS
 from sieve_jax.stages.trajectories import FILE, Trajectory, write_trajectories
-from sieve_jax.workflows import startup, train
 from support import ROOT
 
 
@@ -76,7 +77,7 @@ def sieve(flags, capsys, monkeypatch):
 
 
 @pytest.fixture
-def agent_played(tmp_path, monkeypatch):
+def agent_played(monkeypatch):
     """Puts two fixed rollouts an example in the place of stage 2, which would load an 8B model."""
 
     def rollout(index, stop_reason, *channels):
@@ -85,11 +86,13 @@ def agent_played(tmp_path, monkeypatch):
 
     seconds = [("stop", "OCR", "KEY"), ("repeat", "OCR"), ("stop",), *[("stop", "OCR")] * 3]
     played = [t for i in range(6) for t in (rollout(i, "stop", "ASR"), rollout(i, *seconds[i]))]
-    folder = tmp_path / "agent_rollouts"
-    write_trajectories(folder / FILE, played)
-    files.write_json(folder / "step.json", {"format": 1, "done": True, "settings": {}})
-    monkeypatch.setattr(train, "agent_rollouts", lambda run: folder)
-    monkeypatch.setattr(train, "check_inputs", lambda run, roles: None)
+    makers = {
+        "sft_agent": lambda: None,
+        "agent_rollouts": lambda folder: write_trajectories(folder / FILE, played),
+    }
+    for step, make in makers.items():
+        monkeypatch.setitem(STEPS, step, dataclasses.replace(STEPS[step], make=make))
+    monkeypatch.setattr("sieve_jax.workflows.train.model_spec", lambda name: None)
 
 
 @pytest.fixture

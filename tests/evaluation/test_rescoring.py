@@ -11,7 +11,7 @@ from sieve_jax.configs.load import load_config
 from sieve_jax.configs.variants import choose_variants
 from sieve_jax.errors import UserError
 from sieve_jax.evaluation import rescoring
-from sieve_jax.stages.metrics_log import read_metrics
+from sieve_jax.training.metrics_log import read_metrics
 from support import ROOT
 
 CONFIG = load_config("fakesv")

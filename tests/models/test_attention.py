@@ -7,7 +7,7 @@ from sieve_jax.errors import UserError
 from sieve_jax.models import kernels
 from sieve_jax.models.attention import blockwise
 from sieve_jax.models.buckets import length_bucket
-from sieve_jax.models.layers import COSTLY, costly
+from sieve_jax.models.layers import KEPT_TAG, keep_for_backward
 
 
 @pytest.mark.parametrize("tokens", [16, 48])
@@ -30,11 +30,11 @@ def test_a_costly_product_is_kept_for_the_backward_pass_and_its_gradient_is_unch
     rng = np.random.default_rng(0)
     x, weight = (jnp.asarray(rng.normal(size=shape), dtype) for shape in [(1, 16, 2, 8), (8, 8)])
 
-    def loss(x, mark=costly):
+    def loss(x, mark=keep_for_backward):
         y = mark(x @ weight)
         return jnp.square(blockwise(y, y, y, block=16)).sum()
 
-    kept = jax.checkpoint(loss, policy=jax.checkpoint_policies.save_only_these_names(COSTLY))
+    kept = jax.checkpoint(loss, policy=jax.checkpoint_policies.save_only_these_names(KEPT_TAG))
     ours, plain = jax.grad(kept), jax.grad(lambda x: loss(x, mark=lambda y: y))
     products = [str(jax.make_jaxpr(f)(x)).count("dot_general") for f in (ours, plain)]
     assert products[0] == products[1]

@@ -10,18 +10,18 @@ import pytest
 import torch
 
 from data_prep.reference import load_reference, reference_inputs
+from sieve_jax.diagnostics.parity import all_logits, as_messages
 from sieve_jax.errors import UserError
-from sieve_jax.models import sharding
 from sieve_jax.models.chat import Tokens
 from sieve_jax.models.decoder import Decoder
 from sieve_jax.models.hub import model_folder
 from sieve_jax.models.peft_format import _key, read_peft, write_peft
+from sieve_jax.parallel import sharding
 from sieve_jax.sampling.sampler import Sampler
 from sieve_jax.sampling.scheduler import Request
 from sieve_jax.stages.sft import next_token_loss
 from sieve_jax.training.batches import Row
 from sieve_jax.training.learner import Learner
-from sieve_jax.workflows.parity import all_logits, as_messages
 from support import SMOLVLM
 from tiny_models import REPLIES, SYSTEM, TURNS, load, trained_adapters, transcript, write_qwen
 
@@ -79,7 +79,7 @@ def test_greedy_tokens(pair):
         do_sample=False,
         max_new_tokens=8,
         eos_token_id=chat.end_of_turn,
-        suppress_tokens=np.flatnonzero(~chat.sayable).tolist(),
+        suppress_tokens=np.flatnonzero(~chat.allowed_tokens).tolist(),
     )
     assert list(reply.ids) == theirs[0, len(pair.tokens) :].tolist()
 
@@ -96,8 +96,8 @@ def test_an_exported_adapter_has_the_same_logits_and_gradients_in_peft(pair, tmp
     np.testing.assert_allclose(all_logits(ours, pair.tokens), logits.detach(), atol=1e-3)
 
     at = torch.tensor(chat.generated)
-    sayable = logits[at - 1].masked_fill(~torch.tensor(ours.chat.sayable), -torch.inf)
-    loss = torch.nn.functional.cross_entropy(sayable, pair.inputs["input_ids"][0, at])
+    allowed_tokens = logits[at - 1].masked_fill(~torch.tensor(ours.chat.allowed_tokens), -torch.inf)
+    loss = torch.nn.functional.cross_entropy(allowed_tokens, pair.inputs["input_ids"][0, at])
     loss.backward()
     learner = Learner(ours, "adapters", next_token_loss, batch=1)
     grads, terms = learner.gradients([Row(chat, weight=1 / len(at))])

@@ -16,12 +16,12 @@ from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.rollout import FunctionPolicy, play
 from sieve_jax.agent.transcript import transcribe
 from sieve_jax.configs.load import load_config
+from sieve_jax.diagnostics.parity import as_messages
 from sieve_jax.evidence.records import Address, Cell, Evidence, Example, Frame, Slot
 from sieve_jax.models.chat import Chat
-from sieve_jax.models.spec import read_spec
-from sieve_jax.models.stand_ins import released_config, write_folder
+from sieve_jax.models.families.qwen3_vl_stand_ins import released_config, write_folder
+from sieve_jax.models.hub import read_spec
 from sieve_jax.sampling import drafts
-from sieve_jax.workflows.parity import as_messages
 from support import ROOT
 from tiny_models import picture
 
@@ -54,7 +54,7 @@ def chat(folder):
 
 def test_the_ids_are_the_released_ones(chat):
     assert chat.end_of_turn == 151_645
-    assert not chat.sayable[[151_643, 151_644, 151_655, 151_935]].any()
+    assert not chat.allowed_tokens[[151_643, 151_644, 151_655, 151_935]].any()
     assert len(chat.reply("Fake")) == len(chat.reply("Real")) == 2
 
 

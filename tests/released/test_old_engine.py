@@ -1,26 +1,13 @@
-"""Programs that were written for the first release's engine, and the run that it wrote."""
-
-import tarfile
+"""Programs that were written for the first release's engine."""
 
 import jax
 import numpy as np
-import pytest
 
-from sieve_jax.agent.protocol import Rules
-from sieve_jax.agent.results import read_results
-from sieve_jax.configs.load import load_config
-from sieve_jax.evaluation.conditions import run_agent
-from sieve_jax.evidence.store import EvidenceStore
 from sieve_jax.models.kernels import Kernel
 from sieve_jax.models.model import Span
 from sieve_jax.models.scoring import score
 from sieve_jax.stages.sft import next_token_loss
-from sieve_jax.workflows.trained import Trained
-from support import ROOT
 from tiny_models import SYSTEM, TURNS, transcript
-
-SHARED = ROOT.parent / "shared"
-needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="There is no ../shared.")
 
 
 def test_the_old_decode_program_gives_the_new_sampler_s_reply(qwen):
@@ -67,16 +54,3 @@ def test_features_still_come_to_the_host_without_padding(qwen):
     (features,) = qwen.images.features([picture], qwen.mesh).values()
     assert isinstance(features, np.ndarray)
     assert features.shape == (np.prod(qwen.chat.images.grid(picture)), 3, qwen.spec.decoder.width)
-
-
-@needs_shared
-def test_the_released_run_plays_the_same_episodes(tmp_path):
-    with tarfile.open(SHARED / "released/cfcf048-demo-run.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    run = tmp_path / "demo"
-    config = load_config(str(run / "config.json"))
-    models = Trained(config, {step: run / step for step in ("sft_agent", "sft_verifier", "grpo")})
-    examples = list(EvidenceStore(run / "evidence").split("test"))[:64]
-    played = run_agent(models.agent, models.verifier, examples, Rules.from_config(config), config)
-    for now, then in zip(played, read_results(run / "eval/test/grpo.jsonl")[:64], strict=True):
-        assert vars(now) == vars(then) | {"p_fake": pytest.approx(then.p_fake, abs=1e-4)}

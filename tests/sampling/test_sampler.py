@@ -57,13 +57,16 @@ def test_a_frame_is_encoded_once_for_all_rollouts_turns_and_the_update(qwen):
 
 
 def test_image_tokens_and_rows_without_a_token_have_no_probability(qwen):
-    banned = {qwen.spec.decoder.image_token, *np.arange(len(qwen.chat.sayable))[-UNUSED_ROWS:]}
+    banned = {
+        qwen.spec.decoder.image_token,
+        *np.arange(len(qwen.chat.allowed_tokens))[-UNUSED_ROWS:],
+    }
     chats = converse(qwen, new_sampler(qwen), range(24), temperature=100.0)
     sampled = [chat.tokens.ids[at] for chat in chats for at in chat.generated]
     assert len(sampled) > 700 and not banned & set(sampled)
     # Nearly uniform, so the log-probs count the tokens that can be drawn.
     drawable = np.exp(-np.concatenate(trainer_logps(qwen, chats[:4], 100.0)).mean())
-    assert drawable == pytest.approx(qwen.chat.sayable.sum(), abs=3)
+    assert drawable == pytest.approx(qwen.chat.allowed_tokens.sum(), abs=3)
 
 
 def test_sampling_never_drops_out(qwen):

@@ -11,8 +11,8 @@ from ml_collections import ConfigDict
 from sieve_jax import grpo
 from sieve_jax.agent.transcript import Transcript
 from sieve_jax.configs.load import load_config
-from sieve_jax.models import sharding
 from sieve_jax.models.chat import Tokens
+from sieve_jax.parallel import sharding
 from sieve_jax.stages.grpo_step import Objective, grpo_loss, update
 from sieve_jax.stages.sft import learning_rate
 from sieve_jax.training import learner as learner_module

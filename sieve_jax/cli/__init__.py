@@ -1,0 +1,3 @@
+"""What every script in `launch/` shares: flags, process start-up, and printing errors."""
+
+__all__: list[str] = []

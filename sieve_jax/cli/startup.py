@@ -1,0 +1,76 @@
+"""Sets up a command's process, before JAX touches a device."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+from sieve_jax.errors import UserError
+from sieve_jax.parallel.process import GPU_MEMORY_FRACTION, import_without_torch
+
+__all__ = ["start"]
+
+_KEPT_BYTES = 2**30  # Smaller blocks of host memory are kept for reuse.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def start(
+    compile_cache: Path | None = None,
+    coordinator: str | None = None,
+    processes: int | None = None,
+    process_id: int | None = None,
+) -> None:
+    """Joins the other processes, if flags, `srun` or a TPU pod say that there are any."""
+    if not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & set(os.environ):
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_FRACTION)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    _keep_freed_memory()
+    _use_whole_vectors()
+    import_without_torch()
+    import jax
+
+    if compile_cache and not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", str(compile_cache))
+    # That service would take SIGTERM for itself, and the process would not stop.
+    jax.config.update("jax_enable_preemption_service", False)
+    _join(coordinator, processes, process_id)
+
+
+def _join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    import jax
+
+    if (coordinator, processes, process_id) != (None, None, None):
+        if not coordinator or process_id is None or process_id not in range(processes or 0):
+            raise UserError(
+                "Give all of --coordinator=HOST:PORT, --processes=N and --process_id (0 to N-1)."
+            )
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            process_id,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=coordinator,
+        )
+    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        # JAX expects a task for each GPU. A task that has its node to itself takes them all.
+        alone = os.environ["SLURM_STEP_NUM_TASKS"] == os.environ.get("SLURM_STEP_NUM_NODES")
+        gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+        jax.distributed.initialize(local_device_ids=list(range(gpus)) if alone and gpus else None)
+    elif "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
+        jax.distributed.initialize()
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands large blocks back at once, and XLA asks for them again every call."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
+        libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+
+
+def _use_whole_vectors() -> None:
+    """XLA's CPU code uses half of an AVX-512 register unless told."""
+    given = os.environ.get("XLA_FLAGS", "")
+    if "--xla_cpu_prefer_vector_width" not in given:
+        os.environ["XLA_FLAGS"] = f"--xla_cpu_prefer_vector_width=512 {given}"

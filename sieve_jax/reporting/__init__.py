@@ -1,0 +1,3 @@
+"""Tables, figures and pages, from stored results. Nothing here loads a model."""
+
+__all__: list[str] = []

@@ -1,0 +1,100 @@
+"""Sorts evaluated runs into experiments: those that differ in nothing but their seed."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sieve_jax.configs.variants import FULL, NAMED, short_name
+from sieve_jax.evaluation.stored import Evaluated
+from sieve_jax.reporting import paper
+
+__all__ = ["Entry", "Experiment", "experiments", "principal"]
+
+_MOST_FIELDS_IN_A_LABEL = 3
+
+
+class Entry(NamedTuple):
+    """A run, its variant's name, and the fields which that name accounts for."""
+
+    workdir: Path
+    evaluated: Evaluated
+    variant: str
+    fields: Sequence[str]
+
+    @classmethod
+    def recognised(cls, workdir: Path, evaluated: Evaluated) -> "Entry":
+        """Names the variant from the run's settings."""
+        names = [name for name in NAMED if NAMED[name].items() <= evaluated.settings.items()]
+        if "outcome_only" in names:
+            names = [name for name in names if name not in ("no_coverage", "no_penalties")]
+        fields = [field for name in names for field in NAMED[name]]
+        return cls(workdir, evaluated, "+".join(names) or FULL, fields)
+
+
+@dataclasses.dataclass
+class Experiment:
+    dataset: str
+    variant: str
+    detail: str  # Whatever else sets it apart from others on this dataset.
+    runs: dict[int, Evaluated]  # By seed.
+
+    @property
+    def dataset_name(self) -> str:
+        return paper.DATASETS.get(self.dataset, self.dataset)
+
+    @property
+    def label(self) -> str:
+        return f"{self.variant} {self.detail}".strip()
+
+    @property
+    def papers_dataset(self) -> str:
+        """The dataset, if the paper's figures are on this split of it."""
+        return self.dataset if next(iter(self.runs.values())).split == "test" else ""
+
+    def metrics(self, condition: str) -> list[dict[str, Any]]:
+        """Of each seed that has the condition."""
+        return [run.metrics[condition] for run in self.runs.values() if condition in run.metrics]
+
+
+def experiments(entries: Sequence[Entry]) -> list[Experiment]:
+    """In order of first mention. A seed that is given twice counts once."""
+    found: dict[tuple[str, str, str], Experiment] = {}
+    for dataset in dict.fromkeys(entry.evaluated.dataset for entry in entries):
+        peers = [entry for entry in entries if entry.evaluated.dataset == dataset]
+        varying = _varying(peers)
+        first_with: dict[str, Path] = {}
+        for entry in peers:
+            settings = entry.evaluated.settings
+            own = [name for name in varying if name in settings and name not in entry.fields]
+            detail = " ".join(f"{short_name(name)}={settings[name]}" for name in own)
+            first_with.setdefault(detail, entry.workdir)
+            if len(own) > _MOST_FIELDS_IN_A_LABEL:
+                detail = f"(as {first_with[detail]})"
+            key = dataset, entry.variant, detail
+            runs = found.setdefault(key, Experiment(*key, {})).runs
+            runs[settings["seed"]] = _joined(runs.get(settings["seed"]), entry.evaluated)
+    return list(found.values())
+
+
+def principal(found: Sequence[Experiment]) -> list[Experiment]:
+    """Those of the full method; on a dataset that has none, all."""
+    with_full = {each.dataset for each in found if each.variant == FULL}
+    return [each for each in found if each.variant == FULL or each.dataset not in with_full]
+
+
+def _varying(entries: Sequence[Entry]) -> list[str]:
+    values: dict[str, set[str]] = {}
+    for entry in entries:
+        for name, value in entry.evaluated.settings.items():
+            if name != "seed" and name not in entry.fields:
+                values.setdefault(name, set()).add(repr(value))
+    return [name for name, distinct in values.items() if len(distinct) > 1]
+
+
+def _joined(first: Evaluated | None, second: Evaluated) -> Evaluated:
+    if first is None:
+        return second
+    same_agent = first.analyses["agent"] == second.analyses["agent"]
+    analyses = (second.analyses if same_agent else {}) | first.analyses
+    return dataclasses.replace(first, metrics=second.metrics | first.metrics, analyses=analyses)

@@ -1,0 +1,176 @@
+"""The tables of a report: the paper's, over seeds, and each seed's uncertainty."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from sieve_jax.configs.variants import FULL, NAMED
+from sieve_jax.evaluation.stored import in_order
+from sieve_jax.reporting import paper, tables
+from sieve_jax.reporting.comparison import Experiment, principal
+from sieve_jax.reporting.formats import Spread, Table
+
+__all__ = ["seed_tables", "uncertainty_tables"]
+
+_HEADINGS = {
+    "accuracy": "accuracy",
+    "macro_f1": "macro F1",
+    "macro_precision": "macro precision",
+    "macro_recall": "macro recall",
+    "fake_f1": "Fake F1",
+    "fake_precision": "Fake precision",
+    "fake_recall": "Fake recall",
+    "real_recall": "Real recall",
+    "mean_reads": "reads",
+    "mean_visual_reads": "visual reads",
+}
+_MAIN = "accuracy macro_f1 macro_precision macro_recall mean_reads"
+_TRANSFER = "accuracy fake_precision fake_recall fake_f1 mean_reads"
+_ABLATION = "accuracy macro_f1 real_recall fake_recall mean_reads mean_visual_reads"
+_REWARDS = ("outcome_only", "no_coverage", "no_penalties")
+_COMPONENTS = ("no_filter", "no_notes")
+
+_Row = tuple[Experiment, str]  # With a condition.
+
+
+def seed_tables(found: Sequence[Experiment]) -> list[Table]:
+    """Means and spreads over seeds. A table that would have nothing to compare is left out."""
+    names = in_order(name for each in found for run in each.runs.values() for name in run.metrics)
+    main = [(each, condition) for each in principal(found) for condition in names]
+    others = [
+        name for name in dict.fromkeys(e.variant for e in found) if name not in (FULL, *NAMED)
+    ]
+    made = [
+        _over_seeds("main", "Conditions", _MAIN, [r for r in main if r[0].dataset != "fakevv"]),
+        _over_seeds(
+            "transfer",
+            "Transfer, with Fake as the positive class",
+            _TRANSFER,
+            [row for row in main if row[0].dataset == "fakevv"],
+        ),
+        _ablation("rewards", "Reward ablation", found, ["sft"], _REWARDS),
+        _ablation("components", "Component ablation", found, ["base_agent", "sft"], _COMPONENTS),
+        _ablation("grid", "Other variants", found, ["sft"], others),
+    ]
+    return [table for table in made if table.rows]
+
+
+def uncertainty_tables(found: Sequence[Experiment]) -> list[Table]:
+    """A row a seed, for the full method."""
+    made = [
+        _by_seed(
+            "intervals",
+            "95% bootstrap intervals, and how episodes ended",
+            tables.interval_rows,
+            found,
+            "An unparsable verdict counts as wrong. Missing examples have no usable video.",
+        ),
+        _by_seed(
+            "paired",
+            "Paired comparisons, in points, with 95% bootstrap intervals",
+            tables.paired_rows,
+            found,
+            "Wins and losses are the examples that only one of the two gets right. p is McNemar's "
+            "exact test, two-sided, and not corrected for the number of comparisons.",
+        ),
+        _by_seed(
+            "shortcut",
+            "The label, guessed from a package's shape alone",
+            tables.shortcut_rows,
+            found,
+            "A small decision tree sees how many reads each channel has. Chance is 50.",
+        ),
+    ]
+    return [table for table in made if table.rows]
+
+
+def _ablation(
+    name: str,
+    title: str,
+    found: Sequence[Experiment],
+    baselines: Sequence[str],
+    variants: Sequence[str],
+) -> Table:
+    rows: list[_Row] = []
+    for dataset in dict.fromkeys(each.dataset for each in found if each.variant in variants):
+        peers = [each for each in found if each.dataset == dataset]
+        full = [each for each in peers if each.variant == FULL]
+        rows += [(each, condition) for each in full for condition in baselines]
+        rows += [
+            (e, "grpo") for variant in (*variants, FULL) for e in peers if e.variant == variant
+        ]
+    return _over_seeds(name, title, _ABLATION, rows, by_variant=True)
+
+
+def _over_seeds(
+    name: str, title: str, keys: str, listed: Iterable[_Row], by_variant: bool = False
+) -> Table:
+    listed = [(each, condition) for each, condition in listed if each.metrics(condition)]
+    labelled = not by_variant and any(each.label != FULL for each, _ in listed)
+    rows = []
+    for each, condition in listed:
+        seeds = each.metrics(condition)
+        setting = condition
+        if by_variant:
+            setting = each.label if condition == "grpo" else f"{condition} {each.detail}".strip()
+        row: dict[str, Any] = {
+            "dataset": each.dataset_name,
+            "variant": each.label if labelled else None,
+            "setting": setting,
+            "seeds": len(seeds),
+        }
+        theirs = paper.reported(each.papers_dataset, each.variant, condition)
+        for key in keys.split():
+            scale = 1 if key.startswith("mean_") else 100
+            row[_HEADINGS[key]] = Spread.of([scale * metrics[key] for metrics in seeds])
+            row[f"paper's {_HEADINGS[key]}"] = theirs.get(key)
+        rows.append(row)
+    figures = [_HEADINGS[key] for key in keys.split()]
+    columns = {"dataset": "", "variant": "", "setting": "", "seeds": "d"}
+    columns |= {heading: ".2f" for ours in figures for heading in (ours, f"paper's {ours}")}
+    return Table(name, title, columns, rows, _notes([each for each, _ in listed], rows))
+
+
+def _notes(found: Sequence[Experiment], rows: Sequence[dict[str, Any]]) -> list[str]:
+    notes = ["Rates are in per cent."]
+    if any(row["seeds"] > 1 for row in rows):
+        notes[0] += " ± is the standard deviation over seeds."
+    counts = {(row["dataset"], row["seeds"]) for row in rows}
+    if len(counts) > len(dict(counts)):
+        notes.append("Rows differ in their seeds, and so may differ for that reason alone.")
+    if any(row["paper's accuracy"] for row in rows):
+        notes.append("Columns marked paper's are the SIEVE paper's figures, not measured here.")
+    if any(row["dataset"] == "FakeTT" and row.get("paper's Real recall") for row in rows):
+        notes.append(paper.FAKETT_RECALL)
+    for each in found:
+        missing = max(m["missing"] for run in each.runs.values() for m in run.metrics.values())
+        if missing:
+            notes.append(
+                f"{each.dataset_name} is partial: {missing} examples have no usable video."
+            )
+        if each.dataset == "generated":
+            notes.append(tables.GENERATED)
+    return list(dict.fromkeys(notes))
+
+
+def _by_seed(
+    name: str,
+    title: str,
+    rows_of: Callable[[tables.Metrics], Iterable[dict[str, Any]]],
+    found: Sequence[Experiment],
+    note: str,
+) -> Table:
+    shown = principal(found)
+    labelled = any(each.label != FULL for each in shown)
+    rows = [
+        {"dataset": each.dataset_name, "variant": each.label if labelled else None, "seed": seed}
+        | row
+        for each in shown
+        for seed, run in each.runs.items()
+        for row in rows_of(run.metrics)
+    ]
+    forms = {int: "d", float: ".2f"}
+    columns = {
+        heading: ".2g" if heading == "p" else forms.get(type(value), "")
+        for heading, value in (rows[0] if rows else {}).items()
+    }
+    return Table(name, title, columns, rows, [note])

@@ -1,0 +1,72 @@
+"""The conditions that `eval` compares, as one table. A new one is a row, and its function."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from sieve_jax.agent.results import Result
+from sieve_jax.evaluation import conditions
+from sieve_jax.evaluation.endpoint_agent import run_endpoint_agent
+from sieve_jax.evidence.records import Label
+from sieve_jax.runs.graph import EXHAUSTIVE
+
+__all__ = ["CONDITIONS"]
+
+
+class Condition(NamedTuple):
+    # (the split's `Predictions`, examples, rules, config) -> a result for each example.
+    play: Callable[..., list[Result]]
+    steps: tuple[str, ...] = ()  # The trained steps that it needs.
+    follows_agent: bool = False  # It depends on what the most trained agent did.
+    calls_teacher: bool = False
+
+
+def _majority(on: Any, *setting: Any) -> list[Result]:
+    counts = collections.Counter(on.run.evidence.labels(on.split))
+    return conditions.run_constant(max(Label, key=counts.__getitem__), *setting)
+
+
+def _claim_only(on: Any, *setting: Any) -> list[Result]:
+    return conditions.run_random({}, on.model("sft_verifier"), *setting)
+
+
+def _random(on: Any, *setting: Any) -> list[Result]:
+    sizes = {result.id: result.stats["reads"] for result in on.of(on.agent)}
+    return conditions.run_random(sizes, on.model("sft_verifier"), *setting)
+
+
+def _exhaustive(on: Any, *setting: Any) -> list[Result]:
+    return conditions.run_exhaustive(on.model(EXHAUSTIVE), *setting)
+
+
+def _base_agent(on: Any, *setting: Any) -> list[Result]:
+    agent = on.run.models.base("agent", on.folder("sft_agent"))
+    return conditions.run_agent(agent, on.model("sft_verifier"), *setting)
+
+
+def _endpoint(on: Any, *setting: Any) -> list[Result]:
+    return run_endpoint_agent(on.run.workdir / "calls", on.model("sft_verifier"), *setting)
+
+
+def _sft(on: Any, *setting: Any) -> list[Result]:
+    return conditions.run_agent(on.model("sft_agent"), on.model("sft_verifier"), *setting)
+
+
+def _grpo(on: Any, *setting: Any, best: bool = False) -> list[Result]:
+    agent = on.run.models.after_grpo(on.folder("sft_agent"), on.folder("grpo"), best)
+    return conditions.run_agent(agent, on.model("sft_verifier"), *setting)
+
+
+_BOTH = "sft_verifier", "sft_agent"
+CONDITIONS = {
+    "majority": Condition(_majority),
+    "claim_only": Condition(_claim_only, ("sft_verifier",)),
+    "random": Condition(_random, _BOTH, follows_agent=True),
+    "exhaustive": Condition(_exhaustive, (EXHAUSTIVE,)),
+    "base_agent": Condition(_base_agent, _BOTH),
+    "endpoint": Condition(_endpoint, ("sft_verifier",), calls_teacher=True),
+    "sft": Condition(_sft, _BOTH),
+    "grpo": Condition(_grpo, (*_BOTH, "grpo")),
+    "grpo_best": Condition(functools.partial(_grpo, best=True), (*_BOTH, "grpo")),
+}

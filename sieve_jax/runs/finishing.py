@@ -1,0 +1,104 @@
+"""The one way in which a step gets finished, and its record written."""
+
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from sieve_jax import files
+from sieve_jax.errors import UserError
+from sieve_jax.parallel import hosts
+from sieve_jax.runs import step_record
+from sieve_jax.training import checkpoints
+from sieve_jax.training.metrics_log import read_metrics
+
+__all__: list[str] = []
+
+_MAY_GROW = "grpo.steps"
+# No part of a step's output, like hidden files. The optimiser's state is checked when it resumes.
+_UNCHECKED = re.compile(r"(^|/)(trial/|generated/|tensorboard/|optimiser/|\.)|^step\.json$")
+_SHELL_LOGS = ".log", ".out", ".err"  # A user may send a command's own output here.
+
+
+def run_step(directory: Path, settings: dict[str, Any], make: Callable[[], None]) -> Path:
+    """Calls `make` unless the step is finished and whole. Work of other settings is refused."""
+    record, done = step_record.read(directory), step_record.is_done(directory)
+    kept, saved = directory / step_record.KEPT, checkpoints.latest_step(directory / "checkpoints")
+    if done:
+        step_record.check_output(directory)
+        if not step_record.changes(step_record.settings_of(directory), settings):
+            return directory
+    if done or saved:
+        _refuse_other_work(directory, record, settings, saved or 0)
+    hosts.gather(None)  # All have read the record before the lead rewrites it.
+
+    def begin() -> None:
+        if record.get("done"):
+            _keep_finished(directory)
+        elif done and not saved:  # The longer training has lost its checkpoint, and starts again.
+            shutil.copytree(kept / "checkpoints", directory / "checkpoints", dirs_exist_ok=True)
+        elif not saved:  # An attempt that left no checkpoint may have had other settings.
+            for name in ("best", "rollouts", "tensorboard"):
+                shutil.rmtree(directory / name, ignore_errors=True)
+        _write(directory, done=False, settings=settings)
+
+    def end() -> None:
+        _write(directory, done=True, settings=settings, **_output(directory, settings))
+        shutil.rmtree(kept, ignore_errors=True)
+
+    hosts.on_lead(begin)
+    make()
+    hosts.gather(None)
+    hosts.on_lead(end)
+    return directory
+
+
+def _refuse_other_work(
+    directory: Path, record: dict[str, Any], settings: dict[str, Any], saved: int
+) -> None:
+    if not record:
+        raise UserError(
+            f"{directory} has a checkpoint and no step.json, so what it was trained with is "
+            "unknown. Restore that file, or delete the folder to redo the step."
+        )
+    stored = record["settings"]
+    if _MAY_GROW in settings:
+        reached = stored[_MAY_GROW] if record["done"] else max(saved, len(read_metrics(directory)))
+        if settings[_MAY_GROW] > reached:
+            stored = stored | {_MAY_GROW: settings[_MAY_GROW]}
+    step_record.refuse_changes(directory, settings, stored)
+
+
+def _keep_finished(directory: Path) -> None:
+    """Copies the model aside, so that it stays usable until the longer training ends."""
+    kept, partial = directory / step_record.KEPT, directory / f"{step_record.KEPT}.partial"
+    for stale in (kept, partial):
+        shutil.rmtree(stale, ignore_errors=True)
+    for name in ("checkpoints", "best"):
+        if (directory / name).is_dir():
+            shutil.copytree(directory / name, partial / name)
+    partial.mkdir(exist_ok=True)
+    for path in directory.glob("*.json*"):
+        shutil.copy2(path, partial)
+    partial.rename(kept)
+
+
+def _output(directory: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """Each file's checksum and, of a model, a hash of its settings and its weights."""
+    paths = (path for path in directory.rglob("*") if path.is_file())
+    names = sorted(path.relative_to(directory).as_posix() for path in paths)
+    own = (name for name in names if not (_UNCHECKED.search(name) or name.endswith(_SHELL_LOGS)))
+    checksums = {name: files.checksum(directory / name) for name in own}
+    # Training on does not vouch for the earlier steps' logs.
+    found: dict[str, Any] = {"files": checksums | step_record.checksums(directory, "rollouts/")}
+    if weights := checkpoints.checksum(directory / "checkpoints"):
+        both = json.dumps([settings, weights], sort_keys=True)
+        found["identity"] = hashlib.sha256(both.encode()).hexdigest()[:16]
+    return found
+
+
+def _write(directory: Path, **record: Any) -> None:
+    files.write_json(directory / "step.json", {"format": step_record.FORMAT, **record})

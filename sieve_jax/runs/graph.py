@@ -1,0 +1,99 @@
+"""The steps of a run, as one table. Running, borrowing, sweeping and estimating all read it."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from sieve_jax.agent.results import term_digests
+from sieve_jax.configs.teaching import shaping_settings
+from sieve_jax.runs import step_record, steps
+from sieve_jax.stages.estimates import teacher_estimate
+
+__all__ = ["EXHAUSTIVE", "STEPS", "path_to", "settings_for"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    make: Callable[..., None]  # Fills the step's folder. `steps.py` lists what it may ask for.
+    settings: str  # The sections and fields of the config that it depends on.
+    # The steps that it reads, under the names by which its record holds their digests.
+    inputs: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    base_model: str = ""  # The section of the config that names the model which it fine-tunes.
+    flag: str = ""  # The flag that borrows it from another run.
+    # If it may cost money, what counts its calls. The section of its name says whom it calls.
+    estimate: Callable[..., dict[str, Any]] | None = None
+    user_code: Callable[[ConfigDict], dict[str, str]] | None = None  # Digests of what it runs.
+    # A sweep's variant shares it unless these sections change, or its own settings. None: never.
+    shared_unless: str | None = None
+    for_eval: bool = False  # Only `eval` asks for it.
+
+    @property
+    def needs(self) -> list[str]:
+        return [step for group in self.inputs.values() for step in group]
+
+
+EXHAUSTIVE = "exhaustive_verifier"
+_EPISODES = "seed env protocol"
+_VERIFIER = "seed protocol.context protocol.frame_pixels verifier sft_verifier"
+STEPS = {
+    "teacher": Step(
+        steps.teacher,
+        _EPISODES,
+        flag="trajectories",
+        estimate=teacher_estimate,
+        shared_unless="data prep teacher",
+    ),
+    "sft_agent": Step(
+        steps.sft_agent,
+        f"{_EPISODES} agent sft_agent",
+        {"trajectories": ("teacher",)},
+        base_model="agent",
+        flag="agent",
+        shared_unless="data prep teacher",
+    ),
+    "agent_rollouts": Step(
+        steps.agent_rollouts,
+        f"{_EPISODES} eval.temperature eval.top_p sft_verifier.agent_rollouts",
+        {"agent": ("sft_agent",)},
+    ),
+    "judge": Step(
+        steps.judge, "", {"packages": ("teacher", "agent_rollouts")}, estimate=steps.judge_calls
+    ),
+    "sft_verifier": Step(
+        steps.sft_verifier,
+        _VERIFIER,
+        {"packages": ("judge",)},
+        base_model="verifier",
+        flag="verifier",
+        shared_unless="judge",
+    ),
+    "grpo": Step(
+        steps.grpo,
+        f"{_EPISODES} agent.lora reward grpo",
+        {"agent": ("sft_agent",), "verifier": ("sft_verifier",)},
+        user_code=term_digests,
+    ),
+    EXHAUSTIVE: Step(
+        steps.exhaustive_verifier, f"{_VERIFIER} env.images", base_model="verifier", for_eval=True
+    ),
+}
+
+
+def settings_for(step: str, config: ConfigDict) -> dict[str, Any]:
+    """The values in `config` that a step depends on, by dotted name."""
+    of_player = shaping_settings(config, step) if STEPS[step].estimate else ""
+    return step_record.select(config, f"{STEPS[step].settings} {of_player}")
+
+
+def path_to(step: str, given: Collection[str] = ()) -> list[str]:
+    """`step` and all that it needs, in the order that they run. A `given` step needs nothing."""
+    needs = [] if step in given else STEPS[step].needs
+    return [*dict.fromkeys(earlier for need in needs for earlier in path_to(need, given)), step]
+
+
+def call(function: Callable[..., Any], **offered: Any) -> Any:
+    """Calls one of the table's functions with the arguments that its signature asks for."""
+    return function(**{name: offered[name] for name in inspect.signature(function).parameters})

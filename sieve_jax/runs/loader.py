@@ -1,0 +1,136 @@
+"""Loads the models of a run: as they start a stage, and as a stage left them."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from sieve_jax.errors import UserError
+from sieve_jax.models.lora import new_adapters
+from sieve_jax.models.model import Model, load_model
+from sieve_jax.models.peft_format import is_peft_adapter, read_peft
+from sieve_jax.parallel import sharding
+from sieve_jax.parallel.process import import_without_torch
+from sieve_jax.runs import step_record
+from sieve_jax.training import checkpoints
+from sieve_jax.training.learner import join, split
+
+__all__ = ["SCRATCH", "grew_from", "require", "require_same_agent"]
+
+SCRATCH = "scratch"  # As a model's name: a tiny one, written into its stage's folder.
+
+
+class ModelLoader:
+    """Loads each base model once. A `role` is "agent" or "verifier"."""
+
+    def __init__(self, config: ConfigDict) -> None:
+        import_without_torch()
+        self._config = config
+        self._bases: dict[tuple[str, str], Model] = {}
+
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        return sharding.make_mesh(self._config.runtime.model_shards)
+
+    def base(self, role: str, directory: Path | None = None) -> Model:
+        """The model before training: of the SFT step in `directory`, or else of the config."""
+        settings = self._settings(role, directory)
+        name = self.base_name(role, directory)
+        key = name, settings[f"{role}.dtype"]
+        if key not in self._bases:
+            self._bases[key] = load_model(*key, self.mesh, self._config.runtime)
+        return self._bases[key]
+
+    def base_name(self, role: str, directory: Path | None) -> str:
+        name = self._settings(role, directory)[f"{role}.model"]
+        if name == SCRATCH and directory is None:
+            raise UserError(f"The {role} of this config has no weights until a run trains it.")
+        return str(directory / "base") if directory and name == SCRATCH else name
+
+    def before_sft(self, role: str, directory: Path) -> Model:
+        model, settings = self.base(role, directory), step_record.settings_of(directory)
+        if settings[f"sft_{role}.trains"] == "decoder":
+            return model
+        if start := settings[f"{role}.adapter"]:
+            dropout = settings[f"{role}.lora.dropout"]
+            return model.with_adapters(read_peft(Path(start), model.spec, dropout))
+        return _with_new_adapters(model, role, settings)
+
+    def after_sft(self, role: str, directory: Path) -> Model:
+        """The model of a finished SFT step, or the config's model under a PEFT adapter."""
+        if is_peft_adapter(directory):
+            model = self.base(role)
+            dropout = self._config[role].lora.dropout
+            return model.with_adapters(read_peft(directory, model.spec, dropout))
+        require(directory)
+        trains = step_record.settings_of(directory)[f"sft_{role}.trains"]
+        return _restored(self.before_sft(role, directory), trains, directory / "checkpoints")
+
+    def before_grpo(self, sft: Path, directory: Path) -> Model:
+        """The stage-2 agent, given adapters if its whole decoder was trained."""
+        model, settings = self.after_sft("agent", sft), step_record.settings_of(directory)
+        if not model.adapters:
+            return _with_new_adapters(model, "agent", settings)
+        dropout = settings["agent.lora.dropout"]
+        adapters = {name: lora.with_dropout(dropout) for name, lora in model.adapters.items()}
+        return dataclasses.replace(model, adapters=adapters)
+
+    def after_grpo(self, sft: Path, directory: Path, best: bool = False) -> Model:
+        """The agent of the last step, or of the best validation reward."""
+        require(directory)
+        require_same_agent(sft, directory)
+        base = under_adapters(self._config, {"sft_agent": sft})
+        step_record.refuse_changes(directory, {f"input.{k}": v for k, v in base.items()})
+        folder = step_record.finished(directory) / ("best" if best else "checkpoints")
+        return _restored(self.before_grpo(sft, directory), "adapters", folder)
+
+    def _settings(self, role: str, directory: Path | None) -> dict[str, Any]:
+        if directory is None or is_peft_adapter(directory):
+            return step_record.select(self._config, role)
+        return step_record.settings_of(directory)
+
+
+def require(directory: Path) -> None:
+    """Raises unless `directory` holds a trained model, whole."""
+    if not step_record.is_finished(directory):
+        raise UserError(
+            f"{directory} holds no finished checkpoint. Run `{directory.name}` first, or take the "
+            "models of another run with --run."
+        )
+    step_record.check_output(directory)
+
+
+def under_adapters(config: ConfigDict, folders: Mapping[str, Path]) -> dict[str, str]:
+    """The base model of each SFT step that is a PEFT adapter, since only the config names it."""
+    roles = (step.removeprefix("sft_") for step, at in folders.items() if is_peft_adapter(at))
+    return {f"{role}_model": config[role].model for role in roles}
+
+
+def grew_from(sft: Path, grpo: Path) -> bool:
+    """Whether GRPO's adapters were trained on this stage-2 agent."""
+    finished = step_record.is_finished(sft) and step_record.is_done(grpo)
+    return finished and step_record.settings_of(grpo)["input.agent"] == step_record.identity(sft)
+
+
+def require_same_agent(sft: Path, grpo: Path) -> None:
+    require(sft)
+    if not grew_from(sft, grpo):
+        raise UserError(
+            f"{grpo} was trained from another agent than {sft}. To test that agent alone, pass "
+            "--conditions=sft; to take all of another run's models, pass --run instead of --agent."
+        )
+
+
+def _with_new_adapters(model: Model, role: str, settings: dict[str, Any]) -> Model:
+    lora = (settings[f"{role}.lora.{name}"] for name in ("rank", "alpha", "dropout"))
+    return model.with_adapters(new_adapters(model.spec.decoder, settings["seed"], *lora))
+
+
+def _restored(model: Model, trains: str, folder: Path) -> Model:
+    trained, frozen = split(model, trains)
+    decoder, adapters = join(checkpoints.restore(folder, trained=trained)[2]["trained"], frozen)
+    return dataclasses.replace(model, decoder=decoder, adapters=adapters)

@@ -1,0 +1,140 @@
+"""A run: its folder, its config and its evidence. It makes the steps that `graph.py` lists."""
+
+import contextlib
+import functools
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from sieve_jax import files
+from sieve_jax.agent.protocol import Rules
+from sieve_jax.configs.load import flatten
+from sieve_jax.endpoints.journal import Journal
+from sieve_jax.evidence.store import EvidenceStore
+from sieve_jax.parallel import hosts
+from sieve_jax.parallel.out_of_memory import explained_memory_errors
+from sieve_jax.runs import costs, step_record
+from sieve_jax.runs.borrowing import remember, where
+from sieve_jax.runs.finishing import run_step
+from sieve_jax.runs.graph import STEPS, call, path_to, settings_for
+from sieve_jax.runs.loader import ModelLoader, under_adapters
+from sieve_jax.runs.lock import locked
+from sieve_jax.runs.preparation import prepare
+from sieve_jax.runs.sources import Sources
+from sieve_jax.stages.trajectories import TrainingSet
+
+__all__ = ["Run"]
+
+
+class Run:
+    """A config at work in a folder. Nothing is loaded or written until it is needed."""
+
+    def __init__(
+        self,
+        config: ConfigDict,
+        workdir: Path | str,
+        sources: Sources | None = None,
+        models: ModelLoader | None = None,
+    ) -> None:
+        """Runs that are given the same `models` load each base model once."""
+        self.config, self.workdir, self.sources = config, Path(workdir), sources or Sources()
+        self.rules = Rules.from_config(config)
+        self.borrowed = self.sources.borrowed(self.workdir)
+        self.paid_steps: Collection[str] = ()  # Those that may call an endpoint.
+        self.models = models or ModelLoader(config)
+
+    def folder(self, step: str) -> Path:
+        """Where a step is, or "evidence": in this run, or in the one that it is borrowed from."""
+        return where(self.workdir, step, self.borrowed)
+
+    @functools.cached_property
+    def evidence(self) -> EvidenceStore:
+        """The records, brought up to date with the run's data first."""
+        folder, given = self.folder("evidence"), self.sources.data_flags()
+        # Without a flag, records of real videos are used as they are, never replaced.
+        stands = not given and EvidenceStore.exists(folder) and not EvidenceStore(folder).generated
+        if "evidence" not in self.borrowed and not stands:
+            hosts.on_lead(lambda: prepare(self.config, f"--out={folder}", *given))
+        return EvidenceStore(folder)
+
+    def check_data(self) -> None:
+        """Raises at once if there is no data, or its files are wrong, without opening a video."""
+        given = self.sources.data_flags()
+        stored = EvidenceStore.exists(self.folder("evidence"))
+        if "evidence" in self.borrowed:
+            hosts.on_lead(self.evidence.verify)
+        elif given or not (stored or self.config.data.dataset == "synthetic"):
+            hosts.on_lead(lambda: prepare(self.config, "--check", *given))
+
+    def make(self, step: str, limit: int | None = None) -> Path:
+        """Finishes `step` after all that it needs, and gives its folder.
+
+        With `limit` it is tried on so many examples instead, in a folder `trial` within its own.
+        """
+        *earlier, _ = path_to(step, self.borrowed)
+        for name in earlier if limit else [*earlier, step]:
+            if name in self.borrowed:
+                step_record.check_output(self.folder(name))
+            else:
+                self._finish(name)
+        if limit:
+            self._work(step, trial := self.workdir / step / "trial", limit)
+        return trial if limit else self.folder(step)
+
+    def estimates(self, steps: Sequence[str], limit: int | None = None) -> dict[str, Any]:
+        """The calls of those steps that go to an endpoint. `limit` applies to the last step."""
+        found = {}
+        for step in steps:
+            if (estimate := STEPS[step].estimate) and self.config[step].kind == "endpoint":
+                offered = self._arguments(step, limit if step == steps[-1] else None)
+                journal = Journal(offered["calls"])
+                found[step] = {name: self.config[step][name] for name in ("model", "base_url")}
+                found[step] |= call(estimate, **offered)
+                found[step]["stored"] = {"calls": journal.calls, "tokens": journal.tokens}
+        return found
+
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        """Refuses a second trainer on this folder."""
+        return locked(self.workdir)
+
+    def save(self) -> None:
+        """Stores the config and what is borrowed, so that the folder alone describes the run."""
+        files.write_json(self.workdir / "config.json", self.config.to_dict())
+        remember(self.workdir, self.borrowed, self.borrowed)
+
+    def _finish(self, step: str) -> None:
+        row, folder = STEPS[step], self.workdir / step
+        inputs: dict[str, Any] = {
+            "evidence": {"fingerprint": self.evidence.fingerprint[:16], **self.evidence.source},
+            **{k: step_record.identity(*map(self.folder, v)) for k, v in row.inputs.items()},
+            **under_adapters(self.config, {need: self.folder(need) for need in row.needs}),
+            **(row.user_code(self.config) if row.user_code else {}),
+        }
+        settings = settings_for(step, self.config)
+        if row.estimate and self.config[step].kind == "endpoint" and self._calls(step).exists():
+            costs.refuse_second_bill(folder, settings)
+
+        def work() -> None:
+            if not row.for_eval:  # An evaluation's overrides are not the run's config.
+                hosts.on_lead(self.save)
+            self._work(step, folder)
+
+        run_step(folder, settings | flatten({"input": inputs}), work)
+
+    def _work(self, step: str, folder: Path, limit: int | None = None) -> None:
+        if step not in self.paid_steps:
+            costs.refuse_unasked(self.estimates([step]))
+        with explained_memory_errors(step):
+            call(STEPS[step].make, folder=folder, **self._arguments(step, limit))
+
+    def _arguments(self, step: str, limit: int | None) -> dict[str, Any]:
+        """All that a step's functions may ask for."""
+        shared = {name: getattr(self, name) for name in ("config", "rules", "evidence", "models")}
+        own = {"training": TrainingSet(self.evidence), "calls": self._calls(step), "limit": limit}
+        return shared | own | {need: self.folder(need) for need in STEPS[step].needs}
+
+    def _calls(self, step: str) -> Path:
+        # Outside the step's folder, so that deleting that to redo the step loses no paid call.
+        return self.workdir / "calls" / f"{step}.jsonl"

@@ -1,0 +1,90 @@
+"""The models that give a verdict, and what whoever reads it should know about them."""
+
+import functools
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from sieve_jax.configs.load import old_behaviour
+from sieve_jax.errors import UserError
+from sieve_jax.models.hub import model_spec
+from sieve_jax.models.model import Model
+from sieve_jax.models.peft_format import is_peft_adapter
+from sieve_jax.runs import step_record
+from sieve_jax.runs.graph import settings_for
+from sieve_jax.runs.loader import SCRATCH, ModelLoader, require
+
+__all__ = ["Trained"]
+
+_ROLES = ("agent", "verifier")
+# More room changes nothing that a model was taught.
+_MAY_DIFFER = ("protocol.context", "protocol.reply_tokens")
+
+
+class Trained:
+    """Loads each model when it is first used. A role without a folder keeps its base model."""
+
+    def __init__(self, config: ConfigDict, folders: dict[str, Path]) -> None:
+        """`folders` has finished steps or PEFT adapters, under the names of the steps."""
+        self._config, self._folders, self._loader = config, folders, ModelLoader(config)
+        self._settings = {
+            step: {} if is_peft_adapter(folder) else step_record.settings_of(folder)
+            for step, folder in folders.items()
+        }
+
+    def check(self, roles: tuple[str, ...] = _ROLES) -> None:
+        """Raises now what would otherwise show only after the videos were prepared."""
+        for role in roles:
+            name = self._config[role].model
+            if self._settings.get(f"sft_{role}"):
+                continue
+            if name == SCRATCH:
+                raise UserError(
+                    f"The {role} of this config has no weights until a run trains it. Train one "
+                    "with `grpo`, and pass its folder as --run."
+                )
+            model_spec(name)
+        for step, own in self._settings.items():
+            require(self._folders[step])
+            stored = old_behaviour() | own
+            for name, value in settings_for(step, self._config).items() if own else ():
+                if (
+                    name.startswith("protocol.")
+                    and name not in _MAY_DIFFER
+                    and stored[name] != value
+                ):
+                    raise UserError(
+                        f"{self._folders[step]} was trained with config.{name}={stored[name]}, "
+                        f"and this config has {value}. Leave out --config to use the run's own."
+                    )
+
+    def warnings(self, roles: tuple[str, ...] = _ROLES) -> tuple[str, ...]:
+        found = []
+        if untrained := [role for role in roles if f"sft_{role}" not in self._folders]:
+            verb = "is" if len(untrained) == 1 else "are"
+            found.append(
+                f"The {' and the '.join(untrained)} {verb} untrained for this task, so the verdict "
+                "means little. Pass a trained run as --run."
+            )
+        if any(stored.get("input.evidence.generated") for stored in self._settings.values()):
+            found.append(
+                "This run was trained on generated data, so its verdicts say nothing about real "
+                "videos."
+            )
+        if "agent" in roles and self._settings.get("sft_agent") and "grpo" not in self._folders:
+            found.append("This agent has had supervised training only, without GRPO.")
+        return tuple(found)
+
+    @functools.cached_property
+    def agent(self) -> Model:
+        if "grpo" in self._folders:
+            return self._loader.after_grpo(self._folders["sft_agent"], self._folders["grpo"])
+        return self._after_sft("agent")
+
+    @functools.cached_property
+    def verifier(self) -> Model:
+        return self._after_sft("verifier")
+
+    def _after_sft(self, role: str) -> Model:
+        folder = self._folders.get(f"sft_{role}")
+        return self._loader.after_sft(role, folder) if folder else self._loader.base(role)

@@ -1,0 +1,53 @@
+"""A variant of a run: it borrows every step that its changes leave alone."""
+
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from sieve_jax.configs.load import flatten
+from sieve_jax.errors import UserError
+from sieve_jax.models.peft_format import is_peft_adapter
+from sieve_jax.runs import step_record
+from sieve_jax.runs.graph import STEPS, settings_for
+from sieve_jax.runs.run import Run
+from sieve_jax.runs.sources import Sources
+
+__all__ = ["changed_settings", "open_variant"]
+
+
+def open_variant(base: Run, config: ConfigDict, workdir: Path, data: Sources) -> Run:
+    """The run of `config`. `data` has the videos, in case it needs evidence of its own."""
+    changed = changed_settings(base.config, config)
+    sections = {name.partition(".")[0] for name in changed}
+
+    def is_shared(step: str) -> bool:
+        row, folder = STEPS[step], base.folder(step)
+        if row.shared_unless is None or sections & set(row.shared_unless.split()):
+            return False
+        # Trajectories are reads and notes, so they can be replayed under other limits and prompts.
+        fixed = row.estimate or is_peft_adapter(folder)
+        same = fixed or not changed & set(settings_for(step, config))
+        return bool(same) and step_record.is_finished(folder)
+
+    shared = [step for step in STEPS if is_shared(step)]
+    if not changed and _trained_with(base.folder("grpo"), config):
+        shared.append("grpo")
+    if not sections & {"data", "prep"}:
+        shared.append("evidence")
+    elif not (base.evidence.generated or data.data_flags()):
+        raise UserError(f"{workdir.name} needs its own evidence. Give --data_dir or --manifest.")
+    same_models = not sections & {"agent", "verifier", "runtime"}
+    run = Run(config, workdir, data, base.models if same_models else None)
+    run.borrowed = {step: base.folder(step).resolve() for step in shared}
+    return run
+
+
+def changed_settings(before: ConfigDict, after: ConfigDict) -> set[str]:
+    old = flatten(before)
+    return {name for name, value in flatten(after).items() if value != old[name]}
+
+
+def _trained_with(folder: Path, config: ConfigDict) -> bool:
+    if not step_record.is_done(folder):
+        return False
+    return not step_record.changes(step_record.settings_of(folder), settings_for("grpo", config))

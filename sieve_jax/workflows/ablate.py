@@ -1,0 +1,248 @@
+"""`ablate`: re-scores logged rollouts under variants of the reward, or trains variants over seeds.
+
+<workdir>/ablate/seed-42/shared        stages 1 to 3 of a seed that has no run of its own
+<workdir>/ablate/seed-42/<variant>     an ordinary run, which borrows what it shares
+"""
+
+import functools
+import hashlib
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from absl import logging
+from ml_collections import ConfigDict
+
+from sieve_jax import files
+from sieve_jax.agent.results import Result, read_results, reward_of
+from sieve_jax.configs.load import flatten, load_config, with_overrides
+from sieve_jax.configs.variants import FULL, Variant
+from sieve_jax.errors import UserError
+from sieve_jax.evaluation import rescoring
+from sieve_jax.evaluation.stored import Evaluated
+from sieve_jax.models.peft_format import is_peft_adapter
+from sieve_jax.parallel import hosts
+from sieve_jax.reporting.rescored import write_rescored
+from sieve_jax.runs import costs, step_record
+from sieve_jax.runs.borrowing import locate
+from sieve_jax.runs.graph import STEPS, settings_for
+from sieve_jax.runs.loader import require
+from sieve_jax.runs.lock import locked
+from sieve_jax.runs.predictions import checked_labels
+from sieve_jax.runs.run import Run
+from sieve_jax.runs.sources import Sources
+from sieve_jax.runs.variant import changed_settings, open_variant
+from sieve_jax.workflows.eval import PAPER_CONDITIONS, evaluate
+from sieve_jax.workflows.report import VARIANT_FILE, VARIANT_FORMAT, report
+from sieve_jax.workflows.train import check_ready, steps_ahead
+
+__all__ = ["Sweep", "parse_seeds", "rescore_runs"]
+
+_MOST_RUNS = 1000
+_BASELINES = tuple(name for name in PAPER_CONDITIONS if name != "exhaustive")
+
+
+class Job(NamedTuple):
+    name: str
+    config: ConfigDict
+    workdir: Path
+
+
+def rescore_runs(
+    runs: Sequence[Path], config: ConfigDict, variants: Sequence[Variant], out: Path
+) -> tuple[dict[str, Any], str]:
+    """Scores the runs' pooled logs under each variant. Gives the table as JSON and as text."""
+    scorings = rescoring.scorings(config, variants)
+    logged, group = _read_logs(runs)
+    summary = rescoring.rescore(rescoring.grouped(logged, group), scorings)
+    return write_rescored(summary, variants, config, len(logged), out)
+
+
+def _read_logs(runs: Sequence[Path]) -> tuple[list[Result], int]:
+    logged, sizes = [], set()
+    for folder in dict.fromkeys(locate(run, "grpo").resolve() for run in runs):
+        paths = sorted(folder.glob("rollouts/step_*.jsonl"))
+        if not paths:
+            raise UserError(f"{folder / 'rollouts'} holds no logged rollouts. Run `grpo` first.")
+        if damage := step_record.log_damage(folder, "rollouts/"):
+            raise UserError(f"{damage} Restore it from a copy.")
+        settings = step_record.settings_of(folder)
+        sizes.add(settings["grpo.group"])
+        whole = settings["grpo.group"] * settings["grpo.examples"]
+        for path in paths:
+            if len(step := read_results(path)) != whole:
+                raise UserError(f"{path} has {len(step)} rollouts, and a step has {whole}.")
+            logged += step
+    if len(sizes) > 1:
+        raise UserError(f"These runs have groups of {sorted(sizes)} rollouts. Re-score them apart.")
+    return logged, sizes.pop()
+
+
+def parse_seeds(listed: Sequence[str]) -> list[int]:
+    if not all(re.fullmatch(r"\d{1,10}", seed) for seed in listed):
+        raise UserError(f"--seeds is {','.join(listed)!r}. List whole numbers, as in 42,2027,3407.")
+    return [int(seed) for seed in listed]
+
+
+class Sweep:
+    """Trains variants. `run` has the config and the data; `lenders` are finished runs, one a seed."""
+
+    def __init__(
+        self,
+        run: Run,
+        variants: Sequence[Variant],
+        seeds: Sequence[int] = (),
+        lenders: Sequence[Path] = (),
+        split: str = "test",
+    ) -> None:
+        self._run, self._split = run, split
+        self._bases: dict[int, Run] = {}
+        given = run.sources
+        if lenders and (given.trajectories or given.agent or given.verifier):
+            raise UserError(
+                "Runs given as arguments lend their own stages. To use --trajectories, --agent or "
+                "--verifier instead, give --config and --seeds in their place."
+            )
+        for folder in lenders:
+            self._add_lender(folder)
+        seeds = list(dict.fromkeys(seeds or self._bases or [run.config.seed]))
+        if len(seeds) * len(variants) > _MOST_RUNS:
+            raise UserError(
+                f"{len(variants):,} variants over {len(seeds)} seeds pass the limit of {_MOST_RUNS:,} "
+                "training runs. Narrow the grid by re-scoring first."
+            )
+        distinct = _distinct(variants, run.config)
+        self.jobs = [
+            Job(name, with_overrides(config, {"seed": seed}), self._home(seed) / _folder_name(name))
+            for seed in seeds
+            for name, config in distinct.items()
+        ]
+
+    def train(self, shard: tuple[int, int] = (0, 1)) -> None:
+        """Trains and evaluates a shard's jobs. Neighbours share a seed, so few shards wait."""
+        index, count = shard
+        mine = self.jobs[index * len(self.jobs) // count : (index + 1) * len(self.jobs) // count]
+        for number, job in enumerate(mine, 1):
+            if hosts.is_lead():
+                title = f"{job.name}, seed {job.config.seed}"
+                print(f"Run {number} of {len(mine)}: {title}.", file=sys.stderr)
+            run = self._open(job, self._base(job.config.seed))
+            with run.locked():
+                run.make("grpo")
+                hosts.on_lead(run.save)
+                evaluate(run, self._split, _BASELINES if job.name == FULL else ("majority", "grpo"))
+                hosts.on_lead(functools.partial(files.write_json, *self._mark(job)))
+
+    def report(self) -> tuple[dict[str, Any], str]:
+        """Writes the tables once every shard has finished. Gives them as JSON and as text."""
+        if left := max(hosts.gather(len(self._unfinished()))):
+            return {"unfinished": left}, (
+                f"{left} of {len(self.jobs)} runs are other shards'. The last shard to finish "
+                "writes the tables; so does this command without --shard."
+            )
+        folders, out = [job.workdir for job in self.jobs], self._run.workdir / "ablate"
+        found, text = report(folders, out, self._split) if hosts.is_lead() else ({}, "")
+        return {"unfinished": 0, **found}, text
+
+    def _unfinished(self) -> list[Job]:
+        def finished(job: Job) -> bool:
+            path, mark = self._mark(job)
+            evaluated = Evaluated.exists(job.workdir, self._split)
+            return evaluated and path.exists() and files.read_json(path) == mark
+
+        return [job for job in self.jobs if not finished(job)]
+
+    def _mark(self, job: Job) -> tuple[Path, dict[str, Any]]:
+        """Names a finished job for reports, and says what it was finished with."""
+        settings = repr(sorted(_settings(job.config).items()))
+        digest = hashlib.sha256(settings.encode()).hexdigest()[:16]
+        fields = sorted(changed_settings(self._run.config, job.config) - {"seed"})
+        mark = {"format": VARIANT_FORMAT, "name": job.name, "fields": fields, "config": digest}
+        return job.workdir / VARIANT_FILE, mark
+
+    def _home(self, seed: int) -> Path:
+        return self._run.workdir / "ablate" / f"seed-{seed}"
+
+    def _add_lender(self, folder: Path) -> None:
+        config = load_config(str(folder / "config.json"))
+        if config.seed in self._bases:
+            raise UserError(f"{folder} and {self._bases[config.seed].workdir} have the same seed.")
+        lender = Run(with_overrides(self._run.config, {"seed": config.seed}), folder)
+        lender.borrowed["evidence"] = lender.folder("evidence")
+        for step in STEPS["grpo"].needs:
+            require(at := lender.folder(step))
+            if not is_peft_adapter(at):
+                wanted = settings_for(step, lender.config)
+                step_record.refuse_changes(at, {k: v for k, v in wanted.items() if k != "seed"})
+        self._bases[config.seed] = lender
+
+    def _base(self, seed: int) -> Run:
+        """The run that has stages 1 to 3 of a seed. One shard trains them while others wait."""
+        if seed in self._bases:
+            checked_labels(self._bases[seed], self._split)
+            return self._bases[seed]
+        root = self._run
+        base, common = root, self._common
+        if seed != root.config.seed:
+            config = with_overrides(root.config, {"seed": seed})
+            base = Run(config, self._home(seed) / "shared", None, root.models)
+            base.borrowed, base.paid_steps = root.borrowed | common, root.paid_steps
+        with locked(base.workdir, wait=True):
+            for step in STEPS["grpo"].needs:
+                base.make(step)
+        return self._bases.setdefault(seed, base)
+
+    @functools.cached_property
+    def _common(self) -> dict[str, Path]:
+        """The steps that serve every seed."""
+        root = self._run
+        # Not the run's own lock, which a shard holds for as long as it trains the run's seed.
+        with locked(root.workdir / "ablate", wait=True):
+            check_ready(root, ahead := steps_ahead(root, "grpo"))
+            checked_labels(root, self._split)
+            costs.refuse_unasked(root.estimates([s for s in ahead if s not in root.paid_steps]))
+            common = {"evidence": root.folder("evidence").resolve()}
+            # A model's trajectories are paid for once. Rules are free, so each seed has its own.
+            if root.config.teacher.kind != "rules":
+                if "teacher" in ahead:
+                    with root.locked():
+                        root.make("teacher")
+                if step_record.is_done(root.folder("teacher")):
+                    common["teacher"] = root.folder("teacher").resolve()
+        return common
+
+    def _open(self, job: Job, base: Run) -> Run:
+        data = Sources(self._run.sources.data_dir, self._run.sources.manifest)
+        run = open_variant(base, job.config, job.workdir, data)
+        run.paid_steps = self._run.paid_steps
+        if job.name != FULL:  # If nothing is left to learn, that is a result and no reason to stop.
+            patient = {"runtime.max_skipped_steps": job.config.grpo.steps + 1}
+            run.config = with_overrides(job.config, patient)
+        return run
+
+
+def _distinct(variants: Sequence[Variant], config: ConfigDict) -> dict[str, ConfigDict]:
+    """Each variant's config, checked. One that repeats an earlier variant is not trained again."""
+    found: dict[str, ConfigDict] = {}
+    names: dict[str, str] = {}
+    for variant in variants:
+        changed = variant.applied_to(config)
+        reward_of(changed)
+        if (first := names.setdefault(repr(flatten(changed)), variant.name)) == variant.name:
+            found[variant.name] = changed
+        else:
+            logging.warning("%s is the same as %s, and is trained once.", variant.name, first)
+    return found
+
+
+def _settings(config: ConfigDict) -> dict[str, Any]:
+    return step_record.select(config, " ".join(set(config) - {"runtime", "name"}))
+
+
+def _folder_name(name: str) -> str:
+    plain = re.sub(r"[^a-z0-9_=.-]+", "+", name.lower())[:80].strip(".+")
+    if plain == name.replace(" ", "+") and plain != "shared":
+        return plain
+    return f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"

@@ -1,0 +1,21 @@
+"""`fetch`: downloads the models that a config needs."""
+
+from ml_collections import ConfigDict
+
+from sieve_jax.models.hub import model_folder, model_spec
+from sieve_jax.runs.loader import SCRATCH
+from sieve_jax.runs.preparation import prepare
+
+__all__ = ["fetch"]
+
+
+def fetch(config: ConfigDict, prep: bool = True) -> dict[str, str]:
+    """Each language model's folder. Models that start from scratch are shown no real video."""
+    names = [config[role].model for role in ("agent", "verifier") if config[role].model != SCRATCH]
+    names += [config[role].model for role in ("teacher", "judge") if config[role].kind == "local"]
+    for name in names:
+        model_spec(name)  # An unusable one is refused before any weights are downloaded.
+    folders = {name: str(model_folder(name)) for name in names}
+    if prep and (names or config.data.dataset != "synthetic"):
+        prepare(config, "--fetch")
+    return folders

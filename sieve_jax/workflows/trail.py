@@ -1,0 +1,113 @@
+"""`trail`: the trail of an episode that evaluation or training has logged."""
+
+from pathlib import Path
+from typing import Any
+
+from sieve_jax.agent.protocol import Rules
+from sieve_jax.agent.results import Result, read_results
+from sieve_jax.configs.load import load_config
+from sieve_jax.errors import UserError
+from sieve_jax.evaluation.conditions import thinned
+from sieve_jax.evaluation.trail import Influence, Prediction, trail_of, weigh
+from sieve_jax.evidence.records import Example, Label
+from sieve_jax.evidence.store import EvidenceStore
+from sieve_jax.parallel.out_of_memory import explained_memory_errors
+from sieve_jax.runs import step_record
+from sieve_jax.runs.borrowing import locate, where
+from sieve_jax.runs.graph import EXHAUSTIVE
+from sieve_jax.runs.sources import Sources
+from sieve_jax.runs.step_record import is_finished
+from sieve_jax.runs.trained import Trained
+from sieve_jax.stages.trajectories import FILE, Trajectory, read_trajectories
+
+__all__ = ["logged_trail"]
+
+_ROUNDING = 0.03  # In bfloat16, a probability depends this much on what shares its batch.
+
+
+def logged_trail(
+    log: Path,
+    example_id: str | None = None,
+    rollout: int = 1,
+    run: Path | None = None,
+    evidence: Path | None = None,
+) -> tuple[Prediction, Influence]:
+    """The `rollout`-th episode in `log`, among those of one example if an id is given.
+
+    The verifier and the records are by default those of the run that holds the log.
+    """
+    entry = _choose(log, example_id, rollout)
+    home = next((folder for folder in log.absolute().parents if _is_a_workdir(folder)), log.parent)
+    run = run or home
+    if not (run / "config.json").is_file():
+        raise UserError(f"{run} is not the folder of a run. Give the verifier's run as --run.")
+    config = load_config(str(run / "config.json"))
+    example = _example(entry.id, Sources(evidence=evidence).borrowed(home), home)
+    folders = [locate(run, "sft_verifier")]
+    if log.stem == "exhaustive":  # It has a verifier of its own, which sees fewer frames a cell.
+        example = thinned(example, config.env.images)
+        folders = [locate(each, EXHAUSTIVE) for each in (run, home)]
+    trajectory = entry if isinstance(entry, Trajectory) else _as_trajectory(entry)
+    notes = [read["note"] for read in trajectory.reads]
+    trail = trail_of(example, trajectory.package(example.evidence), notes)
+
+    folder = next(filter(is_finished, folders), None)
+    models = Trained(config, {"sft_verifier": folder} if folder else {})
+    models.check(("verifier",))
+    with explained_memory_errors("trail"):
+        influence = weigh(example, trail, models.verifier, Rules.from_config(config))
+
+    p_fake, warnings = influence.after[-1], models.warnings(("verifier",))
+    verdict: str | None = str(Label.FAKE if p_fake >= 0.5 else Label.REAL)
+    if isinstance(entry, Trajectory):
+        warnings += ("This log has no verdicts. The one shown is of the run's verifier, now.",)
+    else:
+        if abs(entry.p_fake - p_fake) <= _ROUNDING:
+            influence = influence._replace(after=(*influence.after[:-1], entry.p_fake))
+        else:
+            warnings += (
+                f"The logged verdict is not of the verifier in {run}, which gave the other "
+                "probabilities shown.",
+            )
+        verdict, p_fake = entry.verdict, entry.p_fake
+    found = Prediction(verdict, p_fake, entry.stop_reason, trail, example, warnings=warnings)
+    return found, influence
+
+
+def _choose(log: Path, example_id: str | None, rollout: int) -> Result | Trajectory:
+    for step in log.absolute().parents[:2]:
+        if damage := step_record.log_damage(step, log.absolute().relative_to(step).as_posix()):
+            raise UserError(f"{damage} Restore it from a copy.")
+    entries: list[Any] = read_trajectories(log) if log.name == FILE else read_results(log)
+    chosen = [entry for entry in entries if example_id in (None, entry.id)]
+    if entries and not chosen:
+        raise UserError(
+            f"{log} has no episode of {example_id!r}. Its first id is {entries[0].id!r}."
+        )
+    if not 1 <= rollout <= len(chosen):
+        of = f" of {example_id!r}" if example_id else ""
+        raise UserError(f"There is no rollout {rollout}{of} in {log}, which has {len(chosen)}.")
+    return chosen[rollout - 1]
+
+
+def _is_a_workdir(folder: Path) -> bool:
+    return (folder / "config.json").is_file() or EvidenceStore.exists(folder / "evidence")
+
+
+def _example(name: str, borrowed: dict[str, Path], home: Path) -> Example:
+    folder = where(home, "evidence", borrowed)
+    if EvidenceStore.exists(folder):
+        store = EvidenceStore(folder)
+        for split in store.splits:
+            if name in (ids := store.ids(split)):
+                return store.split(split)[ids.index(name)]
+    raise UserError(f"{folder} has no record of {name!r}. Give the log's records as --evidence.")
+
+
+def _as_trajectory(result: Result) -> Trajectory:
+    notes = [*result.notes, *[""] * len(result.reads)]
+    reads = [
+        {"slot": slot, "channel": channel, "note": note}
+        for (slot, channel), note in zip(result.reads, notes, strict=False)
+    ]
+    return Trajectory(result.id, "agent", 0.0, reads, result.stop_reason)

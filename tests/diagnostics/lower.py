@@ -1,0 +1,155 @@
+"""Lowers the paper's models from shapes alone, on 8 simulated devices, and prints what it finds."""
+
+import functools
+import json
+import re
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+from sieve_jax import grpo
+from sieve_jax.configs.load import load_config
+from sieve_jax.diagnostics import memory as budget
+from sieve_jax.models import kernels, weights
+from sieve_jax.models.decoder import Inputs
+from sieve_jax.models.families.qwen3_vl_stand_ins import write_stand_in
+from sieve_jax.models.hub import read_spec
+from sieve_jax.models.images import _run_tower
+from sieve_jax.models.lora import Lora, projection_shapes
+from sieve_jax.models.towers import Patches
+from sieve_jax.parallel import sharding
+from sieve_jax.sampling import programs
+from sieve_jax.sampling.attention import cached_attention
+from sieve_jax.sampling.cache import Segments
+from sieve_jax.stages.grpo_step import Objective, grpo_loss
+from sieve_jax.training.batches import Batch
+from sieve_jax.training.learner import Part, _placement, accumulator
+
+LENGTH, RUNTIME = 32_768, load_config("fakesv").runtime
+EXTRAS = ("old", "has_old", "reference", "has_reference", "advantage", "sampled")
+
+
+def shaped(placed, dtype, *shape):
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=placed)
+
+
+def weights_on(mesh, spec, dtype, kernel):
+    """As the product lays them out for that kernel."""
+
+    def put(tree, placed):
+        return jax.tree.map(lambda x: shaped(placed, dtype, *x.shape), tree)
+
+    def blank(name, shape):
+        return np.broadcast_to(np.zeros((), dtype), shape)
+
+    with mock.patch.object(sharding, "put", put):
+        found = weights._fill(spec, blank, mesh, dtype, kernels.keeps_layers_apart(kernel, dtype))
+
+    def half(*shape):
+        return shaped(sharding.replicated(mesh), jnp.float32, spec.decoder.layers, *shape)
+
+    shapes = projection_shapes(spec.decoder).items()
+    return found, {name: Lora(half(32, i), half(o, 32), 64.0, 0.05) for name, (i, o) in shapes}
+
+
+def inputs(spec, dtype, *shape):
+    """Image features have room at every token, so this is also the program for 24 images."""
+    visual = shaped(None, dtype, LENGTH, 1 + len(spec.tower.taps), spec.decoder.width)
+    return Inputs(shaped(None, jnp.int32, *shape), shaped(None, jnp.int32, *shape, 3), visual)
+
+
+def update(spec, dtype, mesh, kernel):
+    """One row: on a replica, or split over the mesh if that has several."""
+    (frozen, adapters), row = weights_on(mesh, spec, dtype, kernel), (1, LENGTH)
+    batch = Batch(
+        inputs(spec, dtype, *row),
+        shaped(None, bool, *row),
+        shaped(None, jnp.float32, 1),
+        shaped(None, jnp.uint32, 1),
+        dict.fromkeys(EXTRAS, shaped(None, jnp.float32, *row)),
+    )
+    trained, allowed_tokens = Part(None, adapters), shaped(None, bool, spec.decoder.vocabulary)
+    kernel = kernels.Kernel(kernel, mesh, splits_rows=mesh.shape["data"] > 1)
+    step = accumulator(grpo_loss, kernel, _placement(trained))
+    fixed = allowed_tokens, 1.0, Objective(grpo.ClipRange(), 0.0)
+    return step.trace(trained, trained, Part(frozen.decoder, None), batch, fixed)
+
+
+def sampler(spec, dtype, replica, kernel):
+    page, wave, attention = RUNTIME.page_tokens, RUNTIME.wave, cached_attention(kernel, replica)
+    (frozen, adapters), pages = weights_on(replica, spec, dtype, kernel), LENGTH // page
+    with mock.patch.object(sharding, "zeros", lambda shape, _, at: shaped(at, dtype, *shape)):
+        cache = attention.empty_cache(spec.decoder, 1 + 4 * pages, page, dtype)
+    first = frozen.decoder, adapters, cache
+    whole, real = (functools.partial(shaped, None, kind) for kind in (jnp.int32, jnp.float32))
+    rows = programs.Rows(
+        whole(wave, pages), *[whole(wave)] * 3, *[real(wave)] * 2, real(wave, 128), whole(wave, 64),
+        shaped(None, bool, spec.decoder.vocabulary), 1, None,
+    )  # fmt: skip
+    count, *runs = attention.prefill_shapes(RUNTIME.prefill_tokens // 64)[0]
+    segments = Segments(whole(count, pages), whole(count), whole(count), whole(*runs))
+    patches = Patches(shaped(None, dtype, 1, 1024, 1536), whole(1, 1024, 2))
+    prompts = inputs(spec, dtype, count, 64)
+    return {
+        "prefill": programs.prefill.trace(*first, prompts, segments, attention),
+        "decode": programs.decode.trace(*first, rows, attention, 1 + RUNTIME.draft_tokens),
+        "tower": _run_tower.trace(frozen.tower, patches, dtype),
+    }
+
+
+def lowered(traced, platform):
+    """Whether a kernel is called, and the arrays with two axes as long as the context or longer."""
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    shapes = {tuple(map(int, s.split("x"))) for s in re.findall(r"tensor<(\d+(?:x\d+)+)x", text)}
+    return {
+        "kernel": "__cudnn$fmha" in text or "tpu_custom_call" in text,
+        "huge": [s for s in shapes if sum(n >= LENGTH for n in s) > 1],
+    }
+
+
+def temporaries(traced):
+    return traced.lower().compile().memory_analysis().temp_size_in_bytes
+
+
+def main():
+    found = {"programs": {}, "memory": {}}
+    for size, shards in (("8B", 1), ("8B", 4), ("2B", 1)):
+        with tempfile.TemporaryDirectory() as folder:
+            spec = read_spec(
+                write_stand_in(Path(folder), f"Qwen/Qwen3-VL-{size}-Instruct") / "config.json"
+            )
+        mesh, name = sharding.make_mesh(shards), f"{size}/{shards}"
+        replica = sharding.replicas(mesh)[0]
+        for platform, kernel in (("cuda", "cudnn"), ("tpu", "splash")):
+            traces = sampler(spec, jnp.bfloat16, replica, kernel)
+            traces["update"] = update(spec, jnp.bfloat16, mesh, kernel)
+            for program, traced in traces.items():
+                found["programs"][f"{name}/{platform}/{program}"] = lowered(traced, platform)
+        # In float32: for bfloat16, the CPU's compiler counts conversions that no GPU makes.
+        ours = budget.update_bytes(spec, 1, LENGTH, 4, shards)
+        found["memory"][f"{name}/update"] = (
+            ours,
+            temporaries(update(spec, jnp.float32, replica, "blockwise")),
+        )
+        traces = sampler(spec, jnp.float32, replica, "blockwise")
+        theirs = max(temporaries(traces[program]) for program in ("prefill", "decode"))
+        found["memory"][f"{name}/sampler"] = budget.sampler_bytes(spec, RUNTIME, 4), theirs
+    json.dump(found, sys.stdout)
+
+
+if __name__ == "__main__":
+    kernels._INTERPRET_ON_CPU = False
+    # Lowering asks the machine for its cuDNN. This answers as an A100 would.
+    with mock.patch.multiple(
+        cudnn,
+        check_cudnn_version=lambda: 91_000,
+        check_compute_capability=lambda wanted: float(wanted) <= 8,
+        is_cuda_compute_capability_equal=lambda wanted: float(wanted) == 8,
+    ):
+        main()

@@ -1,0 +1,82 @@
+"""Qwen3-VL at its released sizes, from shapes alone."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from sieve_jax.configs.load import load_config
+from sieve_jax.diagnostics.memory import adapter_parameters
+from sieve_jax.models.families.qwen3_vl_stand_ins import RELEASED, write_stand_in
+from sieve_jax.models.hub import read_spec
+from sieve_jax.models.weight_names import checkpoint_keys, named_leaves
+from sieve_jax.models.weights import abstract_weights
+from sieve_jax.workflows.doctor import examine
+
+
+def spec_of(name, folder):
+    return read_spec(write_stand_in(folder, name) / "config.json")
+
+
+@pytest.mark.parametrize(
+    ("role", "parameters", "adapters"),
+    [("agent", 8_767_123_696, 87_293_952), ("verifier", 2_127_532_032, 34_865_152)],
+)
+def test_parameter_counts(tmp_path, role, parameters, adapters):
+    settings = load_config("fakesv")[role]
+    spec = spec_of(settings.model, tmp_path)
+    leaves = named_leaves(abstract_weights(spec)).values()
+    assert sum(math.prod(leaf.shape) for leaf in leaves) == parameters
+    assert adapter_parameters(spec.decoder, settings.lora.rank) == adapters
+    assert (spec.decoder.rope_theta, spec.decoder.rope_sections) == (5e6, (24, 20, 20))
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_every_tensor_of_a_transformers_checkpoint_has_its_place(tmp_path, name):
+    import torch
+    import transformers
+
+    spec = spec_of(name, tmp_path)
+    with torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(tmp_path)
+        model = transformers.Qwen3VLForConditionalGeneration(config)
+    ours = {}
+    for ours_name, leaf in named_leaves(abstract_weights(spec)).items():
+        (key,) = checkpoint_keys(spec.family, ours_name)
+        layers, *shape = leaf.shape if "#" in key else (1, *leaf.shape)
+        ours |= {key.replace("#", str(i)): (shape[0], math.prod(shape)) for i in range(layers)}
+    assert ours == {key: (len(p), p.numel()) for key, p in model.named_parameters()}
+
+
+@pytest.mark.parametrize(("card", "shards", "most"), [(80, 1, 72), (40, 4, 36)])
+def test_the_paper_s_preset_fits_with_the_documented_settings(card, shards, most):
+    found = examine(load_config("fakesv", {"runtime.model_shards": shards}), card)
+    assert found["fits"] and found["memory_gib"]["peak"] < most
+
+
+def test_it_does_not_fit_a_small_card_unsharded():
+    assert not examine(load_config("fakesv"), 40)["fits"]
+
+
+@pytest.fixture(scope="module")
+def lowered():
+    env = {"JAX_NUM_CPU_DEVICES": "8", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    script = Path(__file__).with_name("lower.py")
+    return json.loads(subprocess.check_output([sys.executable, script], env=os.environ | env))
+
+
+def test_every_program_lowers_for_cuda_and_tpu_with_no_quadratic_array(lowered):
+    assert len(lowered["programs"]) == 24
+    for name, program in lowered["programs"].items():
+        fused = name.endswith(("update", "cuda/prefill", "cuda/decode"))
+        assert program == {"kernel": fused, "huge": []}, name
+
+
+def test_the_budget_bounds_what_the_compiler_allocates(lowered):
+    for name, (budget, compiler) in lowered["memory"].items():
+        assert compiler <= budget, name
+        assert name.endswith("sampler") or budget < 1.3 * compiler, name

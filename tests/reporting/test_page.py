@@ -1,0 +1,100 @@
+"""The trail page, in a real browser."""
+
+import dataclasses
+
+import pytest
+from browser import CHROMIUM, browser
+
+from data_prep.datasets import synthetic
+from sieve_jax.evaluation.trail import NOTICE, Influence, Prediction, trail_of
+from sieve_jax.evidence.records import Address, Cell, Evidence
+from sieve_jax.reporting.trail_page import write_page
+from sieve_jax.reporting.trail_text import percent
+from support import tiny_config
+
+MARKUP = (
+    "</title></style><script>alert(1)</script><img src=x.png>\"'{{ 7 * 7 }} 辟谣：摆拍 " + "w" * 150
+)
+PACKAGE = [Address(9, 0), Address(0, 2), Address(4, 3)]
+INFLUENCE = Influence(after=(0.4, 0.3, 0.95, 0.9), without=(0.99, 0.2, 0.6))
+
+
+def prediction(package):
+    example = next(synthetic.generate(tiny_config().data.synthetic))
+    slot = example.evidence.slots[0]
+    cells = Cell((MARKUP,)), Cell(), *slot.cells[2:]
+    slots = [
+        dataclasses.replace(slot, start=i * 41.7, end=(i + 1) * 41.7, cells=cells)
+        for i in range(10)
+    ]
+    example = dataclasses.replace(example, id=MARKUP, claim=MARKUP, evidence=Evidence(tuple(slots)))
+    trail = trail_of(example, package, [MARKUP] * len(package))
+    return Prediction("fake", 0.9, "stop", trail, example, warnings=(MARKUP,))
+
+
+@pytest.fixture(scope="module")
+def tab(tmp_path_factory):
+    if not CHROMIUM:
+        pytest.skip("needs chromium on PATH")
+    with browser(tmp_path_factory.mktemp("profile")) as tab:
+        yield tab
+
+
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    path = tmp_path_factory.mktemp("page") / "trail.html"
+    write_page(path, prediction(PACKAGE), INFLUENCE)
+    return path
+
+
+def texts(tab, selector):
+    return tab.value(f"[...document.querySelectorAll('{selector}')].map(e => e.innerText)")
+
+
+@pytest.mark.parametrize("width", [320, 1280])
+def test_the_page_fits_loads_nothing_and_logs_nothing(tab, page, width):
+    tab.open(page, width)
+    assert tab.value("document.documentElement.scrollWidth") <= width
+    assert tab.value("[...document.images].every(image => image.naturalWidth > 0)")
+    urls = [each["request"]["url"] for each in tab.seen("Network.requestWillBeSent")]
+    assert [url for url in urls if not url.startswith("data:")] == [page.as_uri()]
+    assert not tab.seen("Log.entryAdded", "Runtime.consoleAPICalled", "Runtime.exceptionThrown")
+
+
+def test_markup_in_a_claim_a_cell_or_a_note_stays_text(tab, page):
+    tab.open(page, 1280)
+    assert tab.value("document.scripts.length") == 0
+    assert texts(tab, "h1, .warning, blockquote, bdi") == [MARKUP] * 7
+
+
+def test_the_page_shows_the_reads_in_place_and_the_one_that_matters_most(tab, page):
+    tab.open(page, 1280)
+    rows = tab.value(
+        "[...document.querySelectorAll('tr')].slice(1, 5)"
+        ".map(row => [...row.cells].slice(1).map(c => c.innerText || c.className[0]).join(''))"
+    )
+    assert rows == ["uuuuuuuuu1", "eeeeeeeeee", "2uuuuuuuuu", "uuuu3uuuuu"]
+    heights = tab.value("[...document.querySelectorAll('circle')].map(c => c.getAttribute('cy'))")
+    assert heights == ["60.0%", "70.0%", "5.0%", "10.0%"]
+    assert texts(tab, "#weightiest") == [
+        "The claim alone gives 40.0%. Read 2 (slot 1 CTX) matters most: without it, 90.0% becomes "
+        "20.0%, which turns the verdict to Real."
+    ]
+    assert texts(tab, "#read-2 mark") == texts(tab, "mark") == ["matters most"]
+    assert tab.value("document.querySelectorAll('#read-2 img').length") == 3
+    assert NOTICE in texts(tab, "header")[0]
+
+
+def test_a_page_without_reads_says_what_the_verdict_rests_on(tmp_path):
+    write_page(tmp_path / "trail.html", prediction([]), Influence((0.9,), ()))
+    assert "The verdict rests on the claim alone." in (tmp_path / "trail.html").read_text()
+
+
+def test_no_read_is_singled_out_if_none_matters(tmp_path):
+    write_page(tmp_path / "trail.html", prediction(PACKAGE), Influence((0.9,) * 4, (0.9001,) * 3))
+    page = (tmp_path / "trail.html").read_text()
+    assert "changes next to nothing" in page and "matters most" not in page
+
+
+def test_rounding_never_makes_a_model_look_certain():
+    assert list(map(percent, (0.0, 0.0004, 0.5, 0.9996))) == ["<0.1%", "<0.1%", "50.0%", ">99.9%"]

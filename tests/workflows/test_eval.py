@@ -1,0 +1,133 @@
+import dataclasses
+import os
+import shutil
+
+import pytest
+
+from sieve_jax import files
+from sieve_jax.agent.results import read_results
+from sieve_jax.evaluation import conditions
+from sieve_jax.evidence.store import EvidenceStore, write_store
+
+pytestmark = pytest.mark.usefixtures("no_figures", "records_stand")
+
+
+@pytest.fixture
+def played(monkeypatch):
+    """The name of each pass over a split."""
+    names, real = [], conditions.run_episodes
+    monkeypatch.setattr(conditions, "run_episodes", lambda *a: names.append(a[-1]) or real(*a))
+    return names
+
+
+@pytest.fixture
+def records(tiny_run, tmp_path):
+    """Stores some of the run's test examples as another dataset's."""
+
+    def store(keep, change=lambda example: example, **details):
+        examples = filter(keep, EvidenceStore(tiny_run / "evidence").split("test"))
+        write_store(
+            tmp_path / "records", map(change, examples), source={"dataset": "fakevv"}, **details
+        )
+        return (
+            f"--evidence={tmp_path / 'records'}",
+            f"--run={tiny_run}",
+            f"--workdir={tmp_path / 'vv'}",
+        )
+
+    return store
+
+
+def test_one_command_runs_every_experiment_and_resumes(sieve, own_run, played):
+    flags = f"--workdir={own_run}", "--config.eval.budgets=1,24", "--json"
+    config = (own_run / "config.json").read_bytes()
+    metrics, folder = sieve("eval", *flags), own_run / "eval/test"
+    assert " ".join(metrics) == "majority claim_only random exhaustive base_agent sft grpo"
+    assert metrics == files.read_json(folder / "metrics.json")
+    assert (own_run / "config.json").read_bytes() == config
+
+    examples = EvidenceStore(own_run / "evidence").split("test")
+    found = {name: read_results(folder / f"{name}.jsonl") for name in metrics}
+    for name, judged in found.items():
+        assert [r.id for r in judged] == [e.id for e in examples]
+        assert metrics[name]["accuracy"] == sum(r.verdict == r.label for r in judged) / 8
+    assert [len(r.reads) for r in found["random"]] == [len(r.reads) for r in found["grpo"]]
+    assert metrics["claim_only"]["mean_reads"] == 0
+    for example, judged in zip(examples, found["exhaustive"], strict=True):
+        cells = [example.evidence[address] for address in example.evidence.addresses()]
+        texts = [read for read in judged.reads if read[1] in ("OCR", "ASR")]
+        assert len(texts) == sum(bool(cell.texts) for cell in cells)
+        assert judged.stats["images"] == min(24, len({f for cell in cells for f in cell.frames}))
+    assert (own_run / "exhaustive_verifier/checkpoints").is_dir()
+    assert {"mean", "low", "high"} == set(metrics["grpo"]["reward_gain_over_sft"])
+
+    analyses = files.read_json(folder / "summary.json")["analyses"]
+    wrong = [i for i, r in enumerate(found["claim_only"]) if r.verdict != r.label]
+    mended = sum(found["grpo"][i].verdict == examples[i].label for i in wrong)
+    assert analyses["correction"]["examples"] == len(wrong)
+    assert analyses["correction"]["share"][-1] == mended / len(wrong)
+    assert analyses["budget"]["budget"] == [1, 24]
+    assert analyses["budget"]["mean_reads"][0] <= 1 < metrics["grpo"]["mean_reads"]
+    assert analyses["budget"]["macro_f1"][1] == metrics["grpo"]["macro_f1"]
+    page = (folder / "report/report.html").read_text()
+    assert all(
+        f'alt="Figure: {n}"' in page for n in ("correction", "budget", "channels", "training")
+    )
+
+    # Nothing is played again, and asking for less loses nothing.
+    played.clear()
+    assert sieve("eval", *flags, "--conditions=sft") == {"sft": metrics["sft"]}
+    assert files.read_json(folder / "metrics.json") == metrics
+    assert files.read_json(folder / "summary.json")["analyses"] == analyses
+    assert not played
+
+    # What came from other weights is played again if asked for, and otherwise left out.
+    os.utime(own_run / "grpo/step.json", (0, 0))
+    sieve("eval", *flags, "--conditions=sft,grpo")
+    assert played == ["agent"]
+    assert set(metrics) - set(files.read_json(folder / "metrics.json")) == {"random"}
+    assert "budget" not in files.read_json(folder / "summary.json")["analyses"]
+
+
+def test_another_runs_models_are_tested_on_a_partial_dataset(sieve, records, tiny_run, tmp_path):
+    before = sorted(tiny_run.rglob("*"))
+    flags = records(lambda example: example.id != "test-7", missing={"test": 3})
+    text = sieve("eval", *flags, "--conditions=majority,grpo")
+    assert "3 of its 10 examples are missing" in text
+    assert "FakeVV" in text and "Fake F1" in text
+    metrics = files.read_json(tmp_path / "vv/eval/test/metrics.json")
+    assert (metrics["grpo"]["n"], metrics["grpo"]["missing"]) == (7, 3)
+    assert metrics["majority"]["accuracy"] == 4 / 7
+    verdicts = [
+        [r.verdict for r in read_results(run / "eval/test/grpo.jsonl")[:7]]
+        for run in (tiny_run, tmp_path / "vv")
+    ]
+    assert verdicts[0] == verdicts[1]
+    assert sorted(tiny_run.rglob("*")) == before
+
+
+def test_a_split_that_cannot_be_scored_is_named(sieve, records):
+    flags = (*records(lambda example: example.label == "fake"), "--conditions=majority")
+    assert "`val` split of" in sieve("eval", *flags, "--split=val", status=2)
+    assert "is empty. Splits there: test." in sieve.log
+    assert "Did you mean 'test'" in sieve("eval", *flags, "--split=tset", status=2)
+    assert "only one class: every example is fake" in sieve("eval", *flags, status=2)
+    assert "only one class" in sieve("eval", *flags, "--allow_one_class")
+    records(bool, lambda example: dataclasses.replace(example, label=None))
+    assert "'test-0' has no label" in sieve("eval", *flags, status=2)
+
+
+def test_a_missing_model_is_named_before_any_work(sieve, own_run, tmp_path, played):
+    def refusal(*flags):
+        return sieve("eval", f"--workdir={own_run}", *flags, status=2)
+
+    assert "Did you mean 'grpo'" in refusal("--conditions=grop")
+    assert "Did you mean 'budget'" in refusal("--analyses=budgets")
+    assert "eval.budgets" in refusal("--config.eval.budgets=0,4")
+    assert "protocol.notes: True there, False now" in refusal("--config.protocol.notes=false")
+    assert f"{tmp_path} is not a run's folder" in refusal(f"--run={tmp_path}")
+    shutil.rmtree(own_run / "grpo/checkpoints")
+    assert f"needs a checkpoint in {own_run / 'grpo/checkpoints'}" in refusal()
+    shutil.rmtree(own_run / "sft_verifier")
+    assert f"{own_run / 'sft_verifier'} holds no finished checkpoint" in refusal()
+    assert not played
