@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.txt --editable
 
-.PHONY: demo test test-slow test-models gpu-compiler lint
+.PHONY: demo test test-slow test-wheel test-models gpu-compiler lint
 
 demo: .venv/training
 	$(BIN)/python launch/grpo.py --config=demo
@@ -14,6 +14,9 @@ test: test-models
 
 test-slow: test-models gpu-compiler
 	$(BIN)/python -m pytest -m slow
+
+test-wheel:
+	sh tests/install_wheel.sh $(PYTHON)
 
 test-models: .venv/everything
 	$(BIN)/python tests/lay_out_models.py --tensorflow

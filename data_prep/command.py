@@ -3,17 +3,23 @@
     sieve prepare --config=fakesv --data_dir=DIR --workers=4
     sieve prepare --config=smol --manifest=clips.csv --out=evidence
 
-Exits 1 if some videos failed; the rest are written. A rerun does only what is new.
+Exits 1 if some videos failed; the rest are written. A crash exits 70.
+A rerun does only what is new.
 In a Slurm array each task takes its share, unless --shard says otherwise.
 """
 
+import collections
 import functools
 import os
+import sys
+import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from data_prep.errors import kind_of
 from data_prep.shards import slurm_shard
 from sieve_jax.cli.command import Command, parse_shard
+from sieve_jax.errors import SOME_FAILED, UserError
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -21,24 +27,28 @@ if TYPE_CHECKING:
 __all__ = ["main"]
 
 
-def main(follow_slurm: bool = True) -> None:
+def main(follow_slurm: bool = True, for_a_run: bool = False) -> None:
+    """`for_a_run` reports failed videos by a status of their own, and refuses too many."""
     command = Command(__doc__, ["config", "workdir", "data_dir", "manifest"])
     command.flag("out", None, "Where the records go. Default: <workdir>/evidence.")
     command.flag("check", False, "Count the rows and missing videos, opening none.")
     command.flag("fetch", False, "Only download the models that preparation needs.")
-    command.flag("workers", 1, "Processes, each with its own models.", "integer", lower_bound=1)
+    text = "Processes, each with its own models. Default: as many as the machine has room for."
+    command.flag("workers", None, text, "integer", lower_bound=1)
     command.flag("shard", None, "i/n: this machine's share, with i from 0.")
-    command.run(functools.partial(_run, command, follow_slurm))
+    try:
+        command.run(functools.partial(_run, command, follow_slurm, for_a_run))
+    except Exception:  # Python's own status for this is 1.
+        traceback.print_exc()
+        sys.exit(70)
 
 
-def _run(command: Command, follow_slurm: bool) -> int:
+def _run(command: Command, follow_slurm: bool, for_a_run: bool) -> int:
     from data_prep import pipeline, summary
     from data_prep.datasets.sources import read_dataset
-    from data_prep.settings import check_settings
 
     config = command.config()
     shard = None if command.flags.shard is None else parse_shard(command.flags.shard)
-    check_settings(config)
     if command.flags.fetch:
         return _fetch(command, config)
     out = command.path("out") or command.workdir(config) / "evidence"
@@ -47,24 +57,37 @@ def _run(command: Command, follow_slurm: bool) -> int:
         return _generate(command, config, out)
     dataset = read_dataset(config, data_dir, manifest)
     if command.flags.check:
-        videos = {row.video for row in dataset.rows}
-        missing = sum(not all(map(os.path.isfile, video.files)) for video in videos)
+        videos, lacking = {row.video for row in dataset.rows}, summary.lacking_video(dataset.rows)
+        missing = len({row.video for row in lacking})
         splits = summary.label_counts((row.split, row.label) for row in dataset.rows)
         counts = {"splits": splits, "missing_videos": missing}
         table = summary.counts_table(counts, dataset.paper_counts)
-        command.emit(counts, f"{table}\nVideos: {len(videos):,}, of which {missing:,} are missing.")
+        lines = [table, f"Videos: {len(videos):,}, of which {missing:,} are missing."]
+        lines += [summary.describe_lacking(lacking)] if lacking else []
+        command.emit(counts, "\n".join(lines))
         return 0
     if shard is None and follow_slurm:
         shard = slurm_shard(os.environ)
     result = pipeline.prepare(dataset, config.prep, out, command.flags.workers, shard)
     command.emit(result, summary.describe(result, dataset.paper_counts, out))
+    if for_a_run and result["failures"]:
+        (_, alike), *_ = collections.Counter(
+            kind_of(f["error"]) for f in result["failures"]
+        ).most_common()
+        if summary.is_most(alike, len({row.video for row in dataset.rows})):
+            raise UserError(
+                f"{alike:,} videos, which is most, failed alike. {summary.GO_ON_ANYWAY}"
+            )
+        return SOME_FAILED
     return 1 if result["failures"] else 0
 
 
 def _fetch(command: Command, config: "ConfigDict") -> int:
-    from data_prep.model_files import fetch, model_sources
+    from data_prep.model_files import fetch, model_sources, shot_weights
 
     folders = {str(source.location): str(fetch(source)) for source in model_sources(config.prep)}
+    if weights := shot_weights(config.prep):
+        folders["TransNetV2"] = str(weights)
     command.emit(folders, "\n".join(f"{name}: {folder}" for name, folder in folders.items()))
     return 0
 

@@ -124,8 +124,11 @@ class Extractor:
         import torch
 
         torch.set_num_threads(self._threads)
-        gpus = torch.cuda.device_count()
-        return torch.device("cuda", self._worker % gpus) if gpus else torch.device("cpu")
+        if not (gpus := torch.cuda.device_count()):
+            return torch.device("cpu")
+        # Whisper's Triton kernels, and its bare `.cuda()`, go to the current device.
+        torch.cuda.set_device(self._worker % gpus)
+        return torch.device("cuda", self._worker % gpus)
 
     @functools.cached_property
     def _shot_model(self) -> "transnet.ShotModel":

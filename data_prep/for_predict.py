@@ -14,7 +14,6 @@ from data_prep.datasets.rows import Place, Row, Video, check_rows
 from data_prep.datasets.sources import Dataset
 from data_prep.datasets.tables import as_text
 from data_prep.errors import printable
-from data_prep.settings import check_settings
 from sieve_jax.configs.load import load_config
 from sieve_jax.errors import UserError
 from sieve_jax.files import read_json, write_json
@@ -24,7 +23,6 @@ __all__: list[str] = []
 
 def _rows(folder: Path) -> list[dict[str, Any]]:
     request, config = read_json(folder / "request.json"), load_config(str(folder / "config.json"))
-    check_settings(config)
     if "manifest" in request:
         # Nothing is trained or scored here, so splits mean nothing.
         rows = [r._replace(split="test") for r in read_manifest(Path(request["manifest"]), config)]

@@ -15,8 +15,9 @@ from tqdm import tqdm
 from data_prep.cache import Cache, digest
 from data_prep.datasets.rows import Row, Video
 from data_prep.datasets.sources import Dataset
-from data_prep.errors import VideoError, printable
+from data_prep.errors import VideoError, WorkerError, kind_of, printable
 from data_prep.imported import import_evidence
+from data_prep.machine import worker_count
 from data_prep.model_files import find_models
 from data_prep.summary import ChannelCounts, label_counts
 from data_prep.workers import extract_all
@@ -28,6 +29,7 @@ from sieve_jax.files import write_rows
 __all__: list[str] = []
 
 _FAILURES_FORMAT = 1
+_MANY = (3, 0.5), (10, 0.1)  # So many, and over this share of those tried, stop the batch.
 _LIBRARIES = ("av", "openai-whisper", "paddleocr", "silero-vad", "torch", "transformers")
 
 
@@ -35,13 +37,14 @@ def prepare(
     dataset: Dataset,
     prep: ConfigDict,
     out: Path,
-    workers: int = 1,
+    workers: int | None = 1,
     shard: tuple[int, int] | None = None,
     cache: Path | None = None,
 ) -> dict[str, Any]:
     """Brings the records in `out` up to date, and returns a summary.
 
     Shard (i, n) extracts every nth video. The one that finishes last writes the records.
+    With `workers` None, there are as many as the machine has room for.
     """
     videos = list(dict.fromkeys(row.video for row in dataset.rows))
     batch = _Batch(Cache(cache or out / "cache", prep), prep, workers)
@@ -90,7 +93,7 @@ def _inputs(rows: Iterable[Row], keys: Mapping[Video, str]) -> str:
 class _Batch:
     """What is known of each video: its key in the cache, and why it failed if it did."""
 
-    def __init__(self, cache: Cache, prep: ConfigDict, workers: int) -> None:
+    def __init__(self, cache: Cache, prep: ConfigDict, workers: int | None) -> None:
         self.cache = cache
         self.keys: dict[Video, str] = {}
         self.failures: dict[Video, str] = {}
@@ -116,8 +119,19 @@ class _Batch:
         if not pending:
             return
         results = self._results([copies[0] for copies in pending.values()])
+        alike, tried = collections.Counter[str](), len(set(self.keys.values())) - len(pending)
         for video, result in tqdm(results, "Preparing", len(pending), unit="video", smoothing=0):
-            key = self.keys[video]
+            key, tried = self.keys[video], tried + 1
+            if isinstance(result, WorkerError):
+                alike[cause := kind_of(result)] += 1
+                if any(
+                    alike[cause] >= least and alike[cause] > share * tried for least, share in _MANY
+                ):
+                    raise UserError(
+                        f"{alike[cause]} of {tried} videos failed alike, so the fault is likely not "
+                        f"theirs. The last, {printable(video.path)}, {printable(result)}. Mend that, "
+                        "or try fewer --workers; the same command then goes on."
+                    )
             if isinstance(result, VideoError):
                 self.failures.update(dict.fromkeys(pending[key], str(result)))
                 self.cache.put_failure(key, str(result))
@@ -135,7 +149,8 @@ class _Batch:
         from data_prep.extract import Extractor
 
         make = functools.partial(Extractor, self._prep, files)
-        extracted = extract_all(paths, make, self._workers, self._prep.limits.stall_seconds)
+        workers = self._workers or (worker_count(files.speech) if len(paths) > 1 else 1)
+        extracted = extract_all(paths, make, workers, self._prep.limits.stall_seconds)
         return itertools.chain(imports, ((Video(path), result) for path, result in extracted))
 
     def adopt(self, videos: Iterable[Video]) -> bool:

@@ -31,7 +31,10 @@ def reference_inputs(folder: Path, chat: list[dict[str, Any]]) -> dict[str, Any]
     """The model's arguments, up to where the next reply begins."""
     parts = [part for message in chat for part in message["content"] if part["type"] == "image"]
     images = [Image.open(io.BytesIO(base64.b64decode(part["jpeg"]))) for part in parts]
-    if transformers.AutoConfig.from_pretrained(folder).model_type == "qwen3_vl":
+    kind = transformers.AutoConfig.from_pretrained(folder).model_type
+    if kind == "smolvlm":
+        return _smolvlm2_inputs(folder, chat, images)
+    if kind == "qwen3_vl":
         return _qwen_inputs(folder, chat, images, [part["max_pixels"] for part in parts])
     processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
     text = processor.apply_chat_template(chat, add_generation_prompt=True)
@@ -62,6 +65,22 @@ def _qwen_inputs(
         "pixel_values": torch.cat([image.pixel_values for image in seen]),
         "image_grid_thw": torch.cat([image.image_grid_thw for image in seen]),
     }
+
+
+def _smolvlm2_inputs(folder: Path, chat: list[dict[str, Any]], images: list[Any]) -> dict[str, Any]:
+    """What `SmolVLMProcessor` does for still images. That class too needs torchvision."""
+    from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_string
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    processor = transformers.SmolVLMImageProcessorPil.from_pretrained(folder)
+    settings, _ = transformers.ProcessorMixin.get_processor_dict(folder)
+    text = tokenizer.apply_chat_template(
+        chat, chat_template=settings["chat_template"], tokenize=False, add_generation_prompt=True
+    )
+    marks = "<fake_token_around_image>", "<image>", "<global-img>"
+    text = text.replace("<image>", get_image_prompt_string(0, 0, settings["image_seq_len"], *marks))
+    seen = processor([images], do_image_splitting=False, return_tensors="pt")
+    return {"input_ids": tokenizer(text, return_tensors="pt").input_ids, **seen}
 
 
 def _main(folder: Path, chat: Path, out: Path) -> None:

@@ -2,14 +2,16 @@
 
 import collections
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from data_prep.datasets.rows import Row
 from sieve_jax.evidence.records import SPLITS, Evidence, Example, Label
 from sieve_jax.reporting.formats import Table
 
 __all__ = ["example_json", "example_text"]
 
+GO_ON_ANYWAY = "To train on the rest, run `prepare`, and leave out --data_dir and --manifest."
 _FAILURES_SHOWN = 50
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
 
@@ -19,6 +21,21 @@ def label_counts(labels: Iterable[tuple[str, Label | None]]) -> dict[str, dict[s
     for (split, label), count in collections.Counter(labels).items():
         counts.setdefault(split, {"fake": 0, "real": 0})[str(label or "unlabelled")] = count
     return {split: counts[split] for split in SPLITS if split in counts}
+
+
+def lacking_video(rows: Iterable[Row]) -> list[Row]:
+    return [row for row in rows if not all(path.is_file() for path in row.video.files)]
+
+
+def describe_lacking(rows: Sequence[Row]) -> str:
+    ids = _CONTROLS.sub(" ", ", ".join(row.id for row in rows[:_FAILURES_SHOWN]))
+    more = f", and {len(rows) - _FAILURES_SHOWN:,} more" * (len(rows) > _FAILURES_SHOWN)
+    return f"{len(rows):,} examples lack their video: {ids}{more}."
+
+
+def is_most(failed: int, videos: int) -> bool:
+    """Whether too many are lost for a run to go on unasked."""
+    return failed == videos or (failed >= 10 and 2 * failed > videos)
 
 
 class ChannelCounts:

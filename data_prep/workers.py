@@ -12,7 +12,8 @@ from typing import Any, Protocol
 
 from tqdm import tqdm
 
-from data_prep.errors import VideoError
+from data_prep.errors import VideoError, WorkerError
+from data_prep.machine import cores
 from sieve_jax.errors import UserError
 from sieve_jax.evidence.records import Evidence
 
@@ -33,8 +34,7 @@ def extract_all(
     """Each video's evidence or failure, as it finishes."""
     waiting = list(paths)[::-1]
     workers = min(workers, len(waiting))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = max((cores or 1) // max(workers, 1), 1)
+    threads = max(cores() // max(workers, 1), 1)
     pool = [_Worker(make, threads, number, stall_seconds) for number in range(workers)]
     try:
         for worker in pool:
@@ -76,7 +76,7 @@ class _Worker:
             result = self.pipe.recv()
         except (EOFError, OSError):
             self._process.join()
-            result = VideoError(self._cause_of_death(self._process.exitcode))
+            result = WorkerError(self._cause_of_death(self._process.exitcode))
         if isinstance(result, UserError):
             raise result
         return path, result
@@ -120,5 +120,5 @@ def _serve(pipe: Any, make: MakeExtractor, threads: int, number: int, stall: flo
             except (VideoError, UserError) as error:
                 result = error
             except Exception as error:
-                result = VideoError(f"could not be processed: {error!r:.300}")
+                result = WorkerError(f"could not be processed: {error!r:.300}")
             pipe.send(result)

@@ -1,9 +1,13 @@
 """The one exception that reaches users as a message instead of a traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-__all__ = ["AlreadyReported", "UserError", "unknown"]
+__all__ = ["SOME_FAILED", "AlreadyReported", "UserError", "collected", "unknown"]
+
+# The status by which preparation tells a run that it ended well, without some videos. No crash has it.
+SOME_FAILED = 3
 
 
 class UserError(Exception):
@@ -12,6 +16,15 @@ class UserError(Exception):
 
 class AlreadyReported(UserError):
     """A mistake whose message another process has printed."""
+
+
+@contextlib.contextmanager
+def collected(problems: list[str]) -> Iterator[None]:
+    """Adds a mistake's message to `problems`, instead of raising it."""
+    try:
+        yield
+    except (UserError, OSError) as error:
+        problems.append(str(error))
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -13,9 +14,19 @@ from typing import IO, Any
 from sieve_jax.errors import UserError
 
 __all__ = [
-    "atomic_write", "check_format", "checksum", "read_json", "read_rows", "write_json",
-    "write_rows",
+    "atomic_write", "check_format", "checksum", "local_path", "read_json", "read_rows",
+    "write_json", "write_rows",
 ]  # fmt: skip
+
+
+def local_path(given: str | Path) -> Path:
+    """A user's path. `Path` alone would take gs://bucket for a folder named `gs:`."""
+    if re.match(r"[A-Za-z][\w+.-]+:/", str(given)):
+        raise UserError(
+            f"{given} is a URL, and only files and folders are supported. For a bucket, mount it "
+            "(as gcsfuse does) and give the folder."
+        )
+    return Path(given).expanduser()
 
 
 @contextlib.contextmanager

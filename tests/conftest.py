@@ -87,9 +87,9 @@ def sieve(capsys, monkeypatch):
         script = runpy.run_path(str(ROOT / "launch" / f"{name}.py"))
         with pytest.raises(SystemExit) as ended:
             script["command"].run(script["main"], [name, *map(str, flags)])
-        out, run.log = capsys.readouterr()
+        run.out, run.log = capsys.readouterr()
         assert (ended.value.code or 0) == status, run.log
-        return run.log if status else json.loads(out) if "--json" in flags else out
+        return run.log if status else json.loads(run.out) if "--json" in flags else run.out
 
     return run
 

@@ -87,4 +87,4 @@ if __name__ == "__main__":
         lay_out_qwen()
     # In the environment itself, libraries that training imports would load it on sight.
     if "--tensorflow" in sys.argv and not (CACHE / "tensorflow").exists():
-        pip("install", "--target", str(CACHE / "tensorflow"), TENSORFLOW)
+        pip("install", "--no-warn-conflicts", "--target", str(CACHE / "tensorflow"), TENSORFLOW)

@@ -6,6 +6,8 @@ import re
 import threading
 from typing import NamedTuple
 
+from sieve_jax.endpoints.endpoint import PROBE
+
 KEY = "sk-test-5f0c1d7e9a2b4c68"
 USAGE = {"prompt_tokens": 100, "completion_tokens": 10}
 
@@ -49,7 +51,10 @@ def competent(body):
 
 
 class Server(http.server.ThreadingHTTPServer):
-    """Answers with `queue`'s responses first, and then with `script(body)`."""
+    """Answers with `queue`'s responses first, and then with `script(body)`.
+
+    The preflight's calls are kept apart, in `probes`, and get `to_probe`.
+    """
 
     request_queue_size = 128
 
@@ -58,6 +63,8 @@ class Server(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.script, self.queue = competent, []
         self.requests, self.keys = [], set()
+        self.probes, self.to_probe = [], completion("Yes")
+        self.trickle = 0  # Seconds between a response's bytes.
         self.lock, self.ended = threading.Lock(), threading.Event()
 
     def hang(self, body):
@@ -74,9 +81,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         server = self.server
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
-            server.requests.append(body)
             server.keys.add(self.headers["Authorization"])
-            response = server.queue.pop(0) if server.queue else server.script
+            if text_of(body["messages"][0]) == PROBE:
+                server.probes.append(body)
+                response = server.to_probe
+            else:
+                server.requests.append(body)
+                response = server.queue.pop(0) if server.queue else server.script
         if self.path != "/v1/chat/completions":
             response = Response("Not Found", 404)
         content, status, headers = response(body) if callable(response) else response
@@ -86,7 +97,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         for name, value in (("Content-Type", kind), ("Content-Length", len(data)), *headers):
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(data)
+        for piece in [data] if not server.trickle else [bytes([byte]) for byte in data]:
+            self.wfile.write(piece)
+            server.ended.wait(server.trickle)
 
     def log_message(self, *arguments):
         pass

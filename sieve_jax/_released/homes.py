@@ -51,6 +51,7 @@ NAMES = {
         "pooled": "agent.results:gather_results",
     },
     "agent.verifier": {"answered": "agent.verifier:labelled_transcript"},
+    "configs.teaching": {"check_teaching": "configs.checks:check_config"},
     "models.chat": {"Chat.sayable": "allowed_tokens"},
     "models.layers": {
         "COSTLY": "models.layers:KEPT_TAG",
@@ -63,7 +64,11 @@ NAMES = {
         "QwenTower": "models.families.qwen3_vl:QwenTower",
         "IdeficsTower": "models.families.idefics3:IdeficsTower",
     },
-    "runs.run": {"Run.shelf": "models", "Run.step": "_released.steps:step"},
+    "runs.run": {
+        "Run.shelf": "models",
+        "Run.step": "_released.steps:step",
+        "Run.check_data": "_released.steps:check_data",
+    },
     "stages.grpo": {"reinforce": "stages.grpo:train_grpo"},
     "stages.judge": {"worth_judging": "_released.renamed:worth_judging"},
     "stages.sifting": {"Sifted": "stages.selection:Selection"},

@@ -9,6 +9,8 @@ from ml_collections import ConfigDict
 from sieve_jax.cli.command import Command
 from sieve_jax.cli.run_flags import train_to
 from sieve_jax.configs.load import flatten
+from sieve_jax.diagnostics.preflight import preflight
+from sieve_jax.errors import UserError
 from sieve_jax.models.hub import model_spec
 from sieve_jax.parallel import hosts
 from sieve_jax.parallel.out_of_memory import explained_memory_errors
@@ -51,6 +53,11 @@ def step(
     return run_step(self.workdir / name, settings, work)
 
 
+def check_data(self: Run) -> None:
+    if problems := preflight(self, []).problems:
+        raise UserError("\n".join(problems))
+
+
 def train_until(command: Command, step: str, roles: tuple[str, ...] = ()) -> today.Run:
     return train_to(command, "agent_rollouts" if step == "sft_agent" else step)
 
@@ -80,7 +87,7 @@ def grpo(run: Run) -> Path:
 
 
 def check_inputs(run: Run, roles: Sequence[str] = ("agent", "verifier")) -> None:
-    run.check_data()
+    check_data(run)
     for role in roles:
         if run.config[role].model != SCRATCH and not step_record.is_done(run.folder(f"sft_{role}")):
             model_spec(run.config[role].model)

@@ -13,6 +13,7 @@ from absl import app, flags
 
 from sieve_jax.configs import PRESETS
 from sieve_jax.errors import AlreadyReported, UserError, unknown
+from sieve_jax.files import local_path
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -84,7 +85,7 @@ class Command:
     def path(self, flag: str) -> Path | None:
         """The value of a flag that names a file or folder."""
         value = self.value(flag)
-        return Path(value).expanduser() if value else None
+        return local_path(value) if value else None
 
     def workdir(self, config: "ConfigDict") -> Path:
         return self.path("workdir") or Path("runs", config.name)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from sieve_jax.cli import startup
 from sieve_jax.cli.command import Command
+from sieve_jax.errors import UserError
 from sieve_jax.files import read_json
 
 if TYPE_CHECKING:
@@ -20,19 +21,19 @@ def define_paid_flags(command: Command, limit: bool = False) -> None:
         "allow_paid", False, "Let missing earlier steps call an endpoint, which may cost money."
     )
     command.flag(
-        "dry_run", False, "Estimate the endpoint calls, images and tokens ahead, and make no call."
+        "dry_run", False, "Check what the steps ahead need, and estimate their calls. Makes none."
     )
     if limit:
         text = "Try the first N training examples. The full run reuses their calls."
         command.flag("limit", None, text, "integer", lower_bound=1)
 
 
-def open_run(command: Command) -> "Run":
+def open_run(command: Command, caches: bool = True) -> "Run":
     """Sets this process up, and opens the run that the flags describe."""
     config = command.config()
     workdir = command.workdir(config)
     cluster = (command.value(flag) for flag in ("coordinator", "processes", "process_id"))
-    startup.start(workdir / ".compiled", *cluster)
+    startup.start(workdir / ".compiled" if caches else None, *cluster)
 
     from sieve_jax.runs.graph import STEPS
     from sieve_jax.runs.run import Run
@@ -47,12 +48,17 @@ def open_run(command: Command) -> "Run":
 def train_to(command: Command, step: str) -> "Run":
     """Trains up to and including `step`. Under --dry_run or --limit it prints, and exits."""
     run, limit = open_run(command), command.value("limit")
+    from sieve_jax.diagnostics.preflight import listed
     from sieve_jax.runs.costs import describe_estimates
-    from sieve_jax.workflows.train import steps_ahead, train
+    from sieve_jax.workflows.train import examine_run, steps_ahead, train
 
     if command.value("dry_run"):
-        found = run.estimates(steps_ahead(run, step, limit), limit)
-        command.emit(found, describe_estimates(found))
+        found = examine_run(run, ahead := steps_ahead(run, step, limit), probe=False)
+        if found.has_data:
+            estimates = run.estimates(ahead, limit, found.unprepared)
+            command.emit(estimates, describe_estimates(estimates))
+        if found.problems:
+            raise UserError(listed(found.problems))
         sys.exit(0)
     run.paid_steps = {*run.paid_steps, step}  # To name a step is to ask for its calls.
     folder = train(run, step, limit)

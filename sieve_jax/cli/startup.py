@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 from pathlib import Path
 
 from sieve_jax.errors import UserError
@@ -41,24 +42,40 @@ def _join(coordinator: str | None, processes: int | None, process_id: int | None
     import jax
 
     if (coordinator, processes, process_id) != (None, None, None):
-        if not coordinator or process_id is None or process_id not in range(processes or 0):
+        address = re.fullmatch(r"\[?(.+?)\]?:\d{1,5}", coordinator or "")
+        if not address or process_id is None or process_id not in range(processes or 0):
             raise UserError(
                 "Give all of --coordinator=HOST:PORT, --processes=N and --process_id (0 to N-1)."
             )
+        # A host's own name often means loopback to itself, and its public address is not on it.
+        # So unless the user names loopback, JAX listens on every address.
+        local = re.fullmatch(r"localhost|127(\.\d+){3}|::1", address[1])
         jax.distributed.initialize(
             coordinator,
             processes,
             process_id,
             cluster_detection_method="deactivate",
-            coordinator_bind_address=coordinator,
+            coordinator_bind_address=coordinator if local else None,
         )
     elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         # JAX expects a task for each GPU. A task that has its node to itself takes them all.
         alone = os.environ["SLURM_STEP_NUM_TASKS"] == os.environ.get("SLURM_STEP_NUM_NODES")
         gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
         jax.distributed.initialize(local_device_ids=list(range(gpus)) if alone and gpus else None)
-    elif "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
+    elif _in_a_tpu_pod():
         jax.distributed.initialize()
+
+
+def _in_a_tpu_pod() -> bool:
+    """Kubernetes lists a pod's hosts in a variable. On TPU VMs, only their metadata server does."""
+    from jax._src.clusters import GceTpuCluster
+
+    if os.environ.get("JAX_PLATFORMS") == "cpu":  # As for `teacher`, run on one host of a pod.
+        return False
+    if listed := os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES"):
+        return "," in listed
+    # Off a TPU VM, this asks no server.
+    return GceTpuCluster.is_env_present() and GceTpuCluster.get_process_count() > 1
 
 
 def _keep_freed_memory() -> None:

@@ -1,5 +1,6 @@
 """Every setting, with the paper's value. Presets change what differs."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -61,6 +62,7 @@ def paper_config(name: str) -> ConfigDict:
         "eval": eval_defaults(),
         # How the work is laid out. These may change when a run resumes.
         "runtime": {
+            "allow_cpu": False,  # Train a model of over a billion parameters without a GPU or TPU.
             "model_shards": 1,  # Devices that hold one copy of the weights.
             "attention": "auto",  # Or "blockwise", "cudnn", "cudnn_emulated", "splash".
             "micro_batch_tokens": 4096,  # What shorter rows are batched up to in the update.
@@ -77,6 +79,17 @@ def paper_config(name: str) -> ConfigDict:
         },
     }
     return ConfigDict(config).lock()
+
+
+def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every setting by its dotted name."""
+    flat = {}
+    for key, value in config.items():
+        if isinstance(value, ConfigDict | Mapping):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
 
 
 def _model(name: str) -> dict[str, Any]:

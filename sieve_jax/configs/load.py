@@ -1,7 +1,11 @@
 """A preset's name or a file, plus overrides, becomes a checked config."""
 
+import contextlib
 import copy
+import difflib
 import importlib
+import json
+import logging
 import math
 import runpy
 from collections.abc import Mapping
@@ -11,8 +15,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from sieve_jax.configs import PRESETS
-from sieve_jax.configs.base import BEFORE_THEY_EXISTED, paper_config
-from sieve_jax.configs.checks import check_config
+from sieve_jax.configs.base import BEFORE_THEY_EXISTED, flatten, paper_config
+from sieve_jax.configs.checks import check_config, faults
 from sieve_jax.errors import UserError, unknown
 from sieve_jax.files import read_json
 
@@ -28,33 +32,26 @@ def load_config(source: str, overrides: Mapping[str, Any] | None = None) -> Conf
     `overrides` maps dotted names to values, or to their text as typed on a command line.
     """
     config = _from_source(source)
+    # A run still opens if a later release refuses what it was trained with.
+    tolerated = [*faults(config)] if _is_of_a_run(Path(source).expanduser()) else []
+    for fault in tolerated:
+        logging.warning("%s has a setting that is now refused: %s", source, fault)
     _override(config, overrides or {})
-    check_config(config)
+    check_config(config, tolerated)
     return config
 
 
 def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
-    """A checked copy of `config`, with `overrides` as `load_config` takes them."""
-    config = copy.deepcopy(config)
+    """A copy of `config` with `overrides`, which are taken and checked as by `load_config`."""
+    config, tolerated = copy.deepcopy(config), [*faults(config)]
     _override(config, overrides)
-    check_config(config)
+    check_config(config, tolerated)
     return config
 
 
 def old_behaviour() -> dict[str, Any]:
     """The value that each setting counts as having had, in what was stored before it existed."""
     return flatten(paper_config("")) | BEFORE_THEY_EXISTED
-
-
-def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Every setting by its dotted name."""
-    flat = {}
-    for key, value in config.items():
-        if isinstance(value, ConfigDict | Mapping):
-            flat.update(flatten(value, f"{prefix}{key}."))
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
 
 
 def _from_source(source: str) -> ConfigDict:
@@ -74,9 +71,15 @@ def _from_json(path: Path) -> ConfigDict:
     if not isinstance(stored, dict):
         raise UserError(f'{path} must hold settings, like {{"name": "demo", "seed": 1}}.')
     config = _from_source(stored["name"] if stored.get("name") in PRESETS else "fakesv")
-    of_a_run = path.with_name("borrowed.json").exists()
-    _override(config, (old_behaviour() if of_a_run else {}) | flatten(stored))
+    for section in (stored.get("teacher"), stored.get("judge")):
+        if isinstance(section, dict) and isinstance(section.get("extra_body"), dict):
+            section["extra_body"] = json.dumps(section["extra_body"])
+    _override(config, (old_behaviour() if _is_of_a_run(path) else {}) | flatten(stored))
     return config
+
+
+def _is_of_a_run(path: Path) -> bool:
+    return path.name == "config.json" and (path.parent / "borrowed.json").exists()
 
 
 def _from_python(path: Path) -> ConfigDict:
@@ -93,12 +96,29 @@ def _override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
     fields = flatten(config)
     for name, value in overrides.items():
         if name not in fields:
-            inside = [field for field in fields if field.startswith(f"{name}.")]
-            raise unknown("config field", name, inside or fields)
+            raise _unknown_field(name, list(fields))
         config.update_from_flattened_dict({name: _convert(name, value, fields[name])})
 
 
+def _unknown_field(name: str, fields: list[str]) -> UserError:
+    if inside := [field for field in fields if field.startswith(f"{name}.")]:
+        return UserError(f"config.{name} is a section. Set one of its fields, like {inside[0]}.")
+    alike = [field for field in fields if f".{field}".endswith(f".{name.rpartition('.')[2]}")]
+    ranked = difflib.get_close_matches(name, alike, 3, 0) or difflib.get_close_matches(
+        name, fields, 3, 0
+    )
+    return UserError(
+        f"Unknown config field {name!r}. Did you mean {' or '.join(map(repr, ranked))}?"
+    )
+
+
 def _convert(name: str, value: Any, current: Any) -> Any:
+    if value is None:
+        raise UserError(f"config.{name} is null. Give it a value, or leave it out for its default.")
+    if name.endswith(".extra_body"):
+        with contextlib.suppress(ValueError):  # One spelling, since stored steps depend on it.
+            body = json.loads(value) if isinstance(value, str) else value
+            return json.dumps(body, sort_keys=True) if body else ""
     if isinstance(current, tuple):
         listed = isinstance(value, list | tuple)
         items = value if listed else str(value).strip("()[], ").split(",")
@@ -109,7 +129,7 @@ def _convert(name: str, value: Any, current: Any) -> Any:
     try:
         if isinstance(current, bool):
             return _TRUTH[text.lower()]
-        if isinstance(current, str):
+        if isinstance(current, str) and not isinstance(value, list | tuple | Mapping):
             return text
         number = float(text)
         if math.isfinite(number) and (isinstance(current, float) or number.is_integer()):

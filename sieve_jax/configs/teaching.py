@@ -1,29 +1,19 @@
 """Settings of the teacher (stage 1) and the judge (stage 3)."""
 
-import re
-import urllib.parse
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from sieve_jax.errors import UserError
-
-__all__ = ["judge_defaults", "shaping_settings", "teacher_defaults"]
+__all__ = ["SUCCESSORS", "judge_defaults", "shaping_settings", "teacher_defaults"]
 
 # The settings that shape the answers, by kind. The others say only how to get them.
 _SHAPING = {
     "rules": "",
     "local": "model dtype constrained",
-    "endpoint": "model reasoning_effort reply_tokens",
+    "endpoint": "model reasoning_effort reply_tokens extra_body",
 }
-_RANGES = {
-    "concurrency": (1, 1000),
-    "timeout": (0.01, 86_400),
-    "retries": (0, 1000),
-    "reply_tokens": (0, 10**7),
-    "token_budget": (0, 10**15),
-    "max_failed": (0, 10**9),
-}
+# The paper's models that their providers have retired, and what took each one's place.
+SUCCESSORS = {"kimi-k2.5": "kimi-k3"}
 
 
 def teacher_defaults() -> dict[str, Any]:
@@ -33,7 +23,7 @@ def teacher_defaults() -> dict[str, Any]:
 
 
 def judge_defaults() -> dict[str, Any]:
-    player = _player("kimi-k2.5", "https://api.moonshot.ai/v1", "MOONSHOT_API_KEY")
+    player = _player(SUCCESSORS["kimi-k2.5"], "https://api.moonshot.ai/v1", "MOONSHOT_API_KEY")
     return player | {"temperature": 0.0}  # Ours.
 
 
@@ -49,11 +39,13 @@ def _player(model: str, base_url: str, key_variable: str) -> dict[str, Any]:
         "key_variable": key_variable,  # The environment variable's name. Empty: no key is sent.
         "reasoning_effort": "",  # Empty: none is sent.
         "reply_tokens": 8192,  # Reasoning included. 0: no limit is sent.
+        "extra_body": "",  # A JSON object, whose fields are sent with every call.
         "concurrency": 16,
         "timeout": 300.0,  # Seconds.
         "retries": 8,
         "token_budget": 0,  # Input and output, over all restarts. 0: no limit.
         "max_failed": 0,  # Unanswered calls that a step may finish without.
+        "max_lost": 0.5,  # The share of its work that a step may lose to one cause.
     }
 
 
@@ -63,41 +55,3 @@ def shaping_settings(config: ConfigDict, role: str) -> str:
     names = ["kind", "temperatures", *_SHAPING[kind].split()]
     names += ["temperature"] if kind == "endpoint" else []
     return " ".join(f"{role}.{name}" for name in names if name in config[role])
-
-
-def check_teaching(config: ConfigDict) -> None:
-    """Refuses what could only fail later, and any setting that could carry a key into a file."""
-    for role in ("teacher", "judge"):
-        settings = config[role]
-        for name, (least, most) in _RANGES.items():
-            if not least <= settings[name] <= most:
-                raise UserError(
-                    f"config.{role}.{name} is {settings[name]}. It must be from {least} to {most}."
-                )
-        if settings.dtype not in ("bfloat16", "float32"):
-            raise UserError(f"config.{role}.dtype must be bfloat16 or float32.")
-        # Neither message repeats the value, which may be a key.
-        if not re.fullmatch(r"([A-Z_][A-Z0-9_]*)?", settings.key_variable):
-            raise UserError(
-                f"config.{role}.key_variable must be the name of an environment variable, in "
-                "capitals, like OPENAI_API_KEY. Never give the key itself: settings are stored."
-            )
-        if settings.base_url and not _is_plain_url(settings.base_url):
-            raise UserError(
-                f"config.{role}.base_url must look like https://HOST/v1, with no password or query, "
-                f"and no /chat/completions. A key goes in the variable that {role}.key_variable names."
-            )
-    temperatures = config.teacher.temperatures
-    if not temperatures or not all(0 <= t <= 2 for t in (*temperatures, config.judge.temperature)):
-        raise UserError(
-            "config.teacher.temperatures (one or more) and judge.temperature must be from 0 to 2."
-        )
-
-
-def _is_plain_url(text: str) -> bool:
-    try:
-        url = urllib.parse.urlsplit(text)
-        reachable = url.scheme in ("http", "https") and url.hostname and url.port != 0
-    except ValueError:
-        return False
-    return bool(reachable) and not re.search(r"[@?#\s]|/chat/completions/?$", text)

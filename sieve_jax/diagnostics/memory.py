@@ -4,6 +4,8 @@ The factors on temporaries are upper bounds, which tests hold against the compil
 """
 
 import math
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,6 +13,8 @@ from ml_collections import ConfigDict
 
 from sieve_jax.models.activations import activations_kept, kept_bytes
 from sieve_jax.models.buckets import length_bucket, power_bucket
+from sieve_jax.models.families.qwen3_vl_stand_ins import RELEASED, write_stand_in
+from sieve_jax.models.hub import model_spec, read_spec
 from sieve_jax.models.lora import projection_shapes
 from sieve_jax.models.model import FEATURE_SHARE
 from sieve_jax.models.scoring import head_chunk, rows_at_once
@@ -20,7 +24,7 @@ from sieve_jax.models.weights import abstract_weights
 from sieve_jax.parallel import sharding
 from sieve_jax.sampling.cache import CACHE_SHARE, cache_bytes_a_token
 
-__all__ = ["step_budget"]
+__all__ = ["shape_of", "step_budget"]
 
 # Trained, reference, gradient, a micro-batch's gradient, and Adam's two moments; then the weights
 # and moments again, which the update keeps until it knows that the step was finite.
@@ -39,6 +43,14 @@ class Budget(NamedTuple):
     def peak(self) -> int:
         """The cache is freed before the update."""
         return self.weights + self.adapters + max(self.sampling, self.update)
+
+
+def shape_of(name: str) -> ModelSpec:
+    """A model's shape. Those of the released Qwen3-VL models need no download."""
+    if name not in RELEASED:
+        return model_spec(name)
+    with tempfile.TemporaryDirectory() as folder:
+        return read_spec(write_stand_in(Path(folder), name) / "config.json")
 
 
 def step_budget(agent: ModelSpec, verifier: ModelSpec, config: ConfigDict, limit: float) -> Budget:

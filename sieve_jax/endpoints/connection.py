@@ -1,18 +1,22 @@
 """Gets one question answered: waits out what passes, and leaves out what the model rejects."""
 
+import asyncio
 import collections
 import dataclasses
+import json
 import os
 import random
+import re
 import threading
 import time
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from typing import Any
 
 from absl import logging
 from ml_collections import ConfigDict
 
+from sieve_jax.configs.teaching import SUCCESSORS
 from sieve_jax.endpoints import responses
 from sieve_jax.endpoints.journal import Call
 from sieve_jax.endpoints.questions import Question
@@ -23,6 +27,7 @@ __all__: list[str] = []
 _FIRST_WAIT, _LONGEST_WAIT = 1.0, 60.0  # Seconds between retries, doubling.
 _LONGEST_RETRY_AFTER = 900.0
 _LEAST_SECRET = 8  # A shorter key is a placeholder, like EMPTY, and may occur in any text.
+_ESCAPES = re.compile(r"(\x1b\[|\x9b)[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*")
 _OPTIONAL = ("temperature", "top_p", "reasoning_effort", "max_completion_tokens")
 # The faults that every other call would meet too.
 _ADVICE = {
@@ -45,6 +50,12 @@ class Fault(Exception):
 
     def __str__(self) -> str:
         return f"{self.kind.replace('_', ' ')} ({self.detail})"
+
+
+def quoted(text: str) -> str:
+    """The start of a server's text, on one line and with nothing that a terminal would obey."""
+    plain = "".join(char if char.isprintable() else " " for char in _ESCAPES.sub("", text[:2000]))
+    return " ".join(plain.split())[:300]
 
 
 def read_key(role: str, settings: ConfigDict) -> str:
@@ -76,18 +87,29 @@ class Connection:
         self._role, self._settings, self._closing = role, settings, closing
         self._key = read_key(role, settings)
         # The client's own retries would repeat an exhausted quota, and cannot be interrupted.
-        self._client = openai.OpenAI(
+        self._client = openai.AsyncOpenAI(
             base_url=settings.base_url,
             api_key=self._key or "none",  # Given nothing, it would send OPENAI_API_KEY.
-            timeout=settings.timeout,
+            timeout=None,
             max_retries=0,
         )
+        # Its own timeout is for each read, which a trickling server never reaches. A task can be
+        # cancelled as a whole, so requests run on an event loop.
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
         self._lock = threading.Lock()
         self._rejected: frozenset[str] = frozenset()
         self._replies, self._quiet_until = 0, 0.0
 
     def close(self) -> None:
-        self._client.close()
+        self._await(self._client.close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def _await(self, work: Coroutine[Any, Any, Any]) -> Any:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def call(self, question: Question) -> Call:
         """Raises a `Fault` if this question gets no reply, and a `UserError` if none would."""
@@ -116,6 +138,7 @@ class Connection:
             "top_p": question.top_p if question.top_p < 1 else None,
             "reasoning_effort": settings.reasoning_effort or None,
             limit: settings.reply_tokens or None,
+            **json.loads(settings.extra_body or "{}"),
         }
         sent = {k: v for k, v in optional.items() if v is not None and k not in rejected}
         return {"model": settings.model, "messages": question.messages(), **sent}
@@ -128,26 +151,34 @@ class Connection:
         if self._closing.is_set():
             raise Fault("closed", "the run is stopping")
         try:
-            text = self._client.post("/chat/completions", body=body, cast_to=str)
-        except openai.APITimeoutError:
+            posted = self._client.post("/chat/completions", body=body, cast_to=str)
+            text = self._await(asyncio.wait_for(posted, self._settings.timeout))
+        except (TimeoutError, openai.APITimeoutError):
             raise Fault("timeout", f"no reply in {self._settings.timeout:g} s") from None
         except openai.APIConnectionError as error:
             raise Fault("no_connection", self._quote(error.__cause__ or error)) from None
         except openai.APIStatusError as error:
-            kind = responses.fault_of(error.status_code, error.body)
-            if kind == "content_filter":
-                return Call("", kind)
-            said = error.body.get("message") if isinstance(error.body, dict) else None
-            sent = [name for name in _OPTIONAL if name in body and kind == "bad_request"]
-            raise Fault(
-                kind,
-                f"HTTP {error.status_code}: {self._quote(said or error.body)}",
-                responses.retry_after(error.response.headers),
-                responses.blamed_parameter(error.body, sent),
-            ) from None
+            return self._refused(body, error.status_code, error.body, error.response.headers)
         if call := responses.read_completion(text):
             return call
+        if (details := responses.error_object(text)).get("message"):
+            return self._refused(body, 200, details, {})
         raise Fault("server_error", f"no chat completion in: {self._quote(text)}")
+
+    def _refused(
+        self, body: Mapping[str, Any], status: int, error: Any, headers: Mapping[str, str]
+    ) -> Call:
+        kind = responses.fault_of(status, error)
+        if kind == "content_filter":
+            return Call("", kind)
+        said = responses.error_object(error).get("message") or error
+        sent = [name for name in _OPTIONAL if name in body and kind == "bad_request"]
+        raise Fault(
+            kind,
+            f"HTTP {status}: {self._quote(said)}",
+            responses.retry_after(headers),
+            responses.blamed_parameter(error, sent),
+        ) from None
 
     def _wait_or_raise(self, fault: Fault, failures: int) -> None:
         retries = self._settings.retries
@@ -159,6 +190,8 @@ class Connection:
             raise UserError(f"{where} It asks for a wait of {fault.wait / 60:.0f} minutes.")
         if not passing or failures > retries:
             if advice := _ADVICE.get(fault.kind):
+                if fault.kind == "not_found" and (heir := SUCCESSORS.get(self._settings.model)):
+                    advice += f" That model has been retired, and {heir} took its place."
                 raise UserError(f"{where} {advice.format(role=self._role, **self._settings)}")
             raise fault
         with self._lock:
@@ -187,7 +220,7 @@ class Connection:
         )
 
     def _quote(self, said: object) -> str:
-        return " ".join(self._hide_key(str(said)).split())[:300]
+        return quoted(self._hide_key(_ESCAPES.sub("", str(said))))
 
     def _hide_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if len(self._key) >= _LEAST_SECRET else text

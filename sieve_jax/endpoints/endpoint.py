@@ -14,13 +14,18 @@ from ml_collections import ConfigDict
 
 from sieve_jax.endpoints.connection import Connection, Fault, read_key
 from sieve_jax.endpoints.journal import Call, Journal
+from sieve_jax.endpoints.losses import Losses, advice
 from sieve_jax.endpoints.questions import Question, estimated_tokens
 from sieve_jax.errors import UserError
+from sieve_jax.models.images import noise_picture
 from sieve_jax.parallel import hosts
 
-__all__ = ["Answer", "Endpoint", "check_endpoint"]
+__all__ = ["Answer", "Endpoint", "check_endpoint", "probe_endpoint"]
 
+PROBE = "This call checks the connection. Answer in one word."
 _ASKS = 3  # How often a question is paid for while its replies are empty or unparsable.
+# Refusals that are counted and passed over. They are not stored, so a larger server is asked again.
+_OF_ONE_EXAMPLE = "too_long", "bad_image"
 _PATIENCE = 16  # Failures beyond `max_failed` that stop a step before its end.
 
 
@@ -39,6 +44,21 @@ def check_endpoint(role: str, settings: ConfigDict) -> None:
         )
 
 
+def probe_endpoint(role: str, settings: ConfigDict) -> None:
+    """Makes one tiny call with an image, and raises unless it is answered. Nothing is stored."""
+    small = {"reply_tokens": min(settings.reply_tokens, 64), "retries": min(settings.retries, 2)}
+    connection = Connection(role, ConfigDict(settings.to_dict() | small), threading.Event())
+    try:
+        connection.call(Question("probe", PROBE, [[noise_picture(64, 64), "Can you see this?"]]))
+    except Fault as fault:
+        raise UserError(
+            f"The {role}, {settings.model} at {settings.base_url}, failed a tiny call with an "
+            f"image: {fault}."
+        ) from None
+    finally:
+        connection.close()
+
+
 class Endpoint:
     """A context manager. Leaving it, for any reason, waits for the calls in flight and stores them."""
 
@@ -50,6 +70,7 @@ class Endpoint:
         self._connection = Connection(role, settings, self._closing)
         self._pool = futures.ThreadPoolExecutor(settings.concurrency)
         self._bar = hosts.progress(f"{settings.model} calls", 0)
+        self.losses = Losses(role, settings.max_lost)
         self._stored = self._journal.calls
         self._used: list[Call] = []
         self._usable, self._failed = 0, collections.Counter[str]()
@@ -97,15 +118,19 @@ class Endpoint:
         except Fault as fault:
             if self._closing.is_set():
                 raise self._stopped or fault from None
-            with self._lock:
-                self._unanswered.append(fault)
+            if fault.kind not in _OF_ONE_EXAMPLE:
+                with self._lock:
+                    self._unanswered.append(fault)
             return self._count(question, Answer("", fault.kind))
         except Exception as error:
             self._stop(error)
             raise
 
     def _answer(self, question: Question, parses: Callable[[str], object]) -> Answer:
-        key = question.key(self._settings.model, self._settings.reasoning_effort)
+        settings = self._settings
+        # Without an extra body, a question has the key that it had before there was that setting.
+        extra = [settings.extra_body] if settings.extra_body else []
+        key = question.key(settings.model, settings.reasoning_effort, *extra)
         stored = iter([call for call in self._journal.find(key) if not self._outgrown(call)])
         for _ in range(_ASKS):
             call = next(stored, None) or self._call(key, question)
@@ -166,9 +191,8 @@ class Endpoint:
         if not self._usable and self._failed.total() > most:
             counts = ", ".join(f"{count} {why}" for why, count in self._failed.items())
             return UserError(
-                f"{self._settings.model} has given no usable reply: {counts}. For cut_off, raise "
-                f"config.{role}.reply_tokens. Otherwise read its stored replies, and choose another "
-                "model, or delete them to ask again."
+                f"{self._settings.model} has given no usable reply: {counts}. "
+                + advice(role, self._failed.most_common(1)[0][0])
             )
         return None
 

@@ -11,6 +11,7 @@ import numpy as np
 from sieve_jax.errors import UserError
 from sieve_jax.files import read_json
 from sieve_jax.models.families import families
+from sieve_jax.models.hub import check_tokenizer_files
 from sieve_jax.models.images import ImageProcessor, Picture
 from sieve_jax.models.spec import ModelSpec
 
@@ -59,6 +60,7 @@ class Chat:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         import transformers
 
+        check_tokenizer_files(folder)
         self.images = ImageProcessor(folder, spec)
         self._image_token, self._vocabulary = spec.decoder.image_token, spec.decoder.vocabulary
         try:
@@ -71,12 +73,17 @@ class Chat:
         self._plain.no_truncation()
         self._plain.no_padding()
         self._plain.encode_special_tokens = True
+        family = families()[spec.family]
         self._special = {
             token.content: index
             for index, token in self._tokenizer.added_tokens_decoder.items()
-            if token.special
+            if token.special or token.content in family.reserved
         }
-        family = families()[spec.family]
+        self._plain.add_special_tokens([t for t in family.reserved if t in self._special])
+        if family.end_of_turn not in self._special:
+            raise UserError(
+                f"The tokenizer in {folder} is another model's: it has no {family.end_of_turn}."
+            )
         self.end_of_turn: int = self._special[family.end_of_turn]
         self._around_image = [self._markup(text) for text in family.around_image]
         self._read_template(folder, family.end_of_turn)

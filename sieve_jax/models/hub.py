@@ -12,8 +12,15 @@ from sieve_jax.files import read_json
 from sieve_jax.models.families import families
 from sieve_jax.models.spec import DecoderSpec, ModelSpec
 
-__all__ = ["model_folder", "model_spec", "read_spec"]
+__all__ = ["check_tokenizer_files", "model_folder", "model_spec", "read_spec", "weight_files"]
 
+# Options of transformers' configs that our layers do not have.
+_BUILT_IN: dict[tuple[str, str], tuple[Any, ...]] = {
+    ("text_config", "model_type"): ("llama", "qwen3_vl_text"),
+    ("text_config", "hidden_act"): ("silu",),
+    ("text_config", "mlp_bias"): (False,),
+    ("vision_config", "hidden_act"): ("gelu_pytorch_tanh",),
+}
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt"]
 
 
@@ -41,6 +48,33 @@ def model_folder(name: str, weights: bool = True) -> Path:
         ) from None
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """The files that transformers would read: the single one, or else those that the index lists."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.is_file():
+        return [single]
+    if not index.is_file():
+        pickled = any(folder.glob("pytorch_model*.bin"))
+        advice = " Its .bin files are pickles: save it again with transformers." * pickled
+        raise UserError(f"{folder} has neither {single.name} nor {index.name}.{advice}")
+    paths = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    if absent := [path.name for path in paths if not path.is_file()]:
+        raise UserError(
+            f"{folder} lacks {', '.join(absent)}, which its index lists. Is one missing?"
+        )
+    return paths
+
+
+def check_tokenizer_files(folder: Path) -> None:
+    """Without them, transformers makes an empty tokenizer and says nothing."""
+    has_vocabulary = (folder / "tokenizer.json").is_file() or (folder / "vocab.json").is_file()
+    if not has_vocabulary:
+        lacks = [
+            n for n in ("tokenizer.json", "tokenizer_config.json") if not (folder / n).is_file()
+        ]
+        raise UserError(f"{folder} lacks {' and '.join(lacks)}. Copy them from its base model.")
+
+
 def read_spec(path: Path) -> ModelSpec:
     """Reads a transformers `config.json`, or says why the model is not supported."""
     stored = read_json(path)
@@ -50,9 +84,19 @@ def read_spec(path: Path) -> ModelSpec:
         raise UserError(f"{path} describes a model of type {kind!r}. Choose a {titles} checkpoint.")
     if "quantization_config" in stored:
         raise UserError(f"{path} describes a quantised model. Choose its bfloat16 release.")
+    if "transformers_weights" in stored or path.with_name("adapter_config.json").exists():
+        raise UserError(
+            f"{path.parent} has an adapter_config.json, or names its weights by transformers_weights. "
+            "Give a plain checkpoint as the model, and an adapter as --agent or --verifier."
+        )
     import transformers
 
     config, family = transformers.AutoConfig.for_model(**stored), families()[kind]
+    for (part, name), allowed in _BUILT_IN.items():
+        if (value := getattr(getattr(config, part), name, allowed[0])) not in allowed:
+            raise UserError(
+                f"{path} sets {part}.{name} to {value!r}. Only {allowed[0]!r} is supported."
+            )
     decoder = _decoder_spec(config, path, **family.decoder_options(config))
     return ModelSpec(kind, decoder, family.tower_spec(config))
 

@@ -1,6 +1,8 @@
 """Adapters as PEFT stores them: `adapter_config.json` and `adapter_model.safetensors`."""
 
+import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -15,7 +17,19 @@ from sieve_jax.models.weight_names import checkpoint_keys
 __all__ = ["is_peft_adapter", "read_peft", "write_peft"]
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_VARIANTS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
+# The fields of PEFT's `LoraConfig` that are read below, or do not change what a loaded adapter
+# computes. Any other, such as one of a later PEFT, is refused unless it is unset.
+_KNOWN = """peft_type r lora_alpha target_modules exclude_modules init_lora_weights bias task_type
+    auto_mapping peft_version base_model_name_or_path revision inference_mode lora_dropout
+    fan_in_fan_out layers_pattern megatron_core qalora_group_size eva_config runtime_config
+    ensure_weight_tying"""
+# PiSSA, OLoRA, LoftQ and others change the base weights too.
+_PLAIN = {
+    "peft_type": ("LORA",),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "nora"),
+    "bias": ("none",),
+}
+_DEFAULTS = {"peft_type": None, "r": 8, "lora_alpha": 8, "init_lora_weights": True, "bias": "none"}
 
 
 def is_peft_adapter(folder: Path) -> bool:
@@ -50,9 +64,12 @@ def write_peft(folder: Path, adapters: Adapters, spec: ModelSpec, base_model: st
 
 def read_peft(folder: Path, spec: ModelSpec, dropout: float) -> Adapters:
     """Reads a plain LoRA on any of the language model's projections, in all of its layers."""
-    config = files.read_json(folder / _CONFIG)
-    if config.get("peft_type") != "LORA" or any(config.get(option) for option in _VARIANTS):
-        raise UserError(f"{folder} is not a plain LoRA: it may set none of {', '.join(_VARIANTS)}.")
+    config = _plain_config(folder)
+    if (folder / "adapter_model.bin").exists() and not (folder / _WEIGHTS).exists():
+        raise UserError(
+            f"{folder} has adapter_model.bin, a pickle, which is never opened here. To convert it, "
+            "load it with PEFT and call save_pretrained(folder, safe_serialization=True)."
+        )
     try:
         tensors = safetensors.numpy.load_file(folder / _WEIGHTS)
     except (OSError, safetensors.SafetensorError) as error:
@@ -73,6 +90,15 @@ def read_peft(folder: Path, spec: ModelSpec, dropout: float) -> Adapters:
         for name, (inputs, outputs) in projection_shapes(spec.decoder).items()
         if _key(spec, name, 0, "A") in tensors
     }
+    for name in projection_shapes(spec.decoder):
+        modules = (_module(spec, name).replace("#", str(i)) for i in range(spec.decoder.layers))
+        targeted = {_is_target(config, module) for module in modules}
+        # PEFT skips weights that are no target, and makes up those of a target that has none.
+        made_up = True in targeted and config["init_lora_weights"] is False
+        if False in targeted if name in adapters else made_up:
+            raise UserError(
+                f"{folder}: target_modules and exclude_modules do not fit its weights for {name}."
+            )
     # An adapter that was never trained is zero, and may be left out.
     unused = [key for key, value in tensors.items() if ".lora_A." not in key and value.any()]
     if unused or not adapters:
@@ -81,6 +107,27 @@ def read_peft(folder: Path, spec: ModelSpec, dropout: float) -> Adapters:
             "language model's layers can be adapted."
         )
     return adapters
+
+
+def _plain_config(folder: Path) -> dict[str, Any]:
+    config = _DEFAULTS | files.read_json(folder / _CONFIG)
+    for name, value in config.items():
+        unset = value is None or value is False or value in ([], {})
+        if value not in _PLAIN[name] if name in _PLAIN else not (unset or name in _KNOWN.split()):
+            raise UserError(
+                f"{folder} is not a plain LoRA: its {name} is {value!r:.80}. Merge it into its base "
+                "model with PEFT's merge_and_unload(), and give that as the model."
+            )
+    return config
+
+
+def _is_target(config: dict[str, Any], module: str) -> bool:
+    def named(names: str | list[str] | None) -> bool:
+        if isinstance(names, str):
+            return names == "all-linear" or bool(re.fullmatch(names, module))
+        return any(f".{module}".endswith(f".{name}") for name in names or ())
+
+    return named(config.get("target_modules")) and not named(config.get("exclude_modules"))
 
 
 def _module(spec: ModelSpec, name: str) -> str:

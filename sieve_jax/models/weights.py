@@ -18,6 +18,7 @@ from sieve_jax.errors import UserError
 from sieve_jax.files import atomic_write
 from sieve_jax.models.decoder import Decoder
 from sieve_jax.models.families import families
+from sieve_jax.models.hub import weight_files
 from sieve_jax.models.layers import storage_dtype
 from sieve_jax.models.spec import ModelSpec
 from sieve_jax.models.towers import Tower
@@ -50,7 +51,7 @@ def load_weights(
     """
     with contextlib.ExitStack() as stack:
         files = {}
-        for path in sorted(folder.glob("model*.safetensors")):
+        for path in weight_files(folder):
             try:
                 file = stack.enter_context(safetensors.safe_open(path, "numpy"))
             except safetensors.SafetensorError as error:
@@ -61,6 +62,14 @@ def load_weights(
             if key not in files:
                 raise UserError(f"No safetensors file in {folder} holds {key}. Is one missing?")
             return files[key].get_tensor(key)
+
+        (embedding,) = checkpoint_keys(spec.family, "decoder.embedding.weight")
+        has_head = spec.decoder.tied and "lm_head.weight" in files
+        if has_head and not np.array_equal(tensor("lm_head.weight"), tensor(embedding)):
+            raise UserError(
+                f"{folder} has an lm_head.weight of its own, and tie_word_embeddings is set in its "
+                "config.json. Set that to false."
+            )
 
         def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
             keys, value = checkpoint_keys(spec.family, name), np.empty(shape, dtype)
@@ -92,7 +101,7 @@ def write_random_checkpoint(folder: Path, spec: ModelSpec, seed: int) -> None:
 def write_checkpoint(folder: Path, source: Path, spec: ModelSpec, decoder: Decoder) -> None:
     """Writes the checkpoint in `source` with another decoder, which must be on the host."""
     tensors: dict[str, np.ndarray] = {}
-    for path in sorted(source.glob("model*.safetensors")):
+    for path in weight_files(source):
         tensors |= safetensors.numpy.load_file(path)
     _save(folder, tensors | _tensors(spec, named_leaves({"decoder": decoder})))
 

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ml_collections import ConfigDict
+
+from sieve_jax.configs.teaching import SUCCESSORS
 from sieve_jax.errors import UserError
 from sieve_jax.runs import step_record
 
@@ -27,6 +30,13 @@ def refuse_second_bill(folder: Path, settings: Mapping[str, Any]) -> None:
         step_record.refuse_changes(folder, fixed)
 
 
+def retired_model(folder: Path, config: ConfigDict) -> dict[str, str]:
+    """The setting of a finished step whose model has since given way to the config's, if so."""
+    name = f"{folder.name}.model"
+    stored = step_record.settings_of(folder).get(name, "") if step_record.is_done(folder) else ""
+    return {name: stored} if stored in SUCCESSORS and SUCCESSORS[stored] == config[name] else {}
+
+
 def describe_estimates(found: Mapping[str, Any]) -> str:
     if not found:
         return "No step ahead calls an endpoint."
@@ -38,6 +48,8 @@ def describe_estimates(found: Mapping[str, Any]) -> str:
             lines += [f"  if every episode reads all that it may: {_counts(most)}"]
         if (stored := estimate["stored"])["calls"]:
             lines += [f"  already stored: {stored['calls']:,} calls, {stored['tokens']:,} tokens"]
+    if any("assumed" in estimate for estimate in found.values()):
+        lines += ["The videos are not prepared yet, so typical ones of 10 slots are assumed."]
     return "\n".join(
         [*lines, "Tokens are rough, and leave out reasoning. --limit=N measures them."]
     )

@@ -22,6 +22,7 @@ class Step:
     # The steps that it reads, under the names by which its record holds their digests.
     inputs: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     base_model: str = ""  # The section of the config that names the model which it fine-tunes.
+    plays: str = ""  # The sections that name the trained models which it only runs.
     flag: str = ""  # The flag that borrows it from another run.
     # If it may cost money, what counts its calls. The section of its name says whom it calls.
     estimate: Callable[..., dict[str, Any]] | None = None
@@ -58,6 +59,7 @@ STEPS = {
         steps.agent_rollouts,
         f"{_EPISODES} eval.temperature eval.top_p sft_verifier.agent_rollouts",
         {"agent": ("sft_agent",)},
+        plays="agent",
     ),
     "judge": Step(
         steps.judge, "", {"packages": ("teacher", "agent_rollouts")}, estimate=steps.judge_calls
@@ -74,6 +76,7 @@ STEPS = {
         steps.grpo,
         f"{_EPISODES} agent.lora reward grpo",
         {"agent": ("sft_agent",), "verifier": ("sft_verifier",)},
+        plays="agent verifier",
         user_code=term_digests,
     ),
     EXHAUSTIVE: Step(

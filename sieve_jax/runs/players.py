@@ -8,7 +8,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from sieve_jax import files
-from sieve_jax.configs.teaching import judge_defaults, teacher_defaults
+from sieve_jax.configs.teaching import SUCCESSORS, judge_defaults, teacher_defaults
 from sieve_jax.endpoints.endpoint import Endpoint, check_endpoint
 from sieve_jax.errors import UserError
 from sieve_jax.models.hub import model_spec
@@ -27,7 +27,7 @@ def check_player(role: str, settings: ConfigDict, may_pay: bool) -> None:
     if settings.kind == "endpoint" and may_pay:
         check_endpoint(role, settings)
     elif settings.kind == "local":
-        if settings.model in (teacher_defaults()["model"], judge_defaults()["model"]):
+        if settings.model in (teacher_defaults()["model"], judge_defaults()["model"], *SUCCESSORS):
             raise UserError(
                 f"A local {role} needs a model that runs here, and {settings.model} does not. "
                 f"Give one, like --config.{role}.model=Qwen/Qwen3-VL-8B-Instruct."
@@ -48,6 +48,8 @@ def run_player(
     if settings.kind == "endpoint":
         with Endpoint(role, settings, calls) as endpoint:
             selection = work(endpoint)
+            if not scale:  # A trial is there to show what is lost.
+                endpoint.losses.check()
         costs["usage"] = usage = endpoint.usage()
         if scale:
             counts = "calls", "input_tokens", "output_tokens"

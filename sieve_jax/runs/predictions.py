@@ -135,7 +135,10 @@ class Predictions:
         folders = {step: self.folder(step) for step in steps}
         # An adapter's folder does not say which base model it is put on.
         more = " agent verifier" if any(map(is_peft_adapter, folders.values())) else ""
-        more += " teacher.model teacher.reasoning_effort teacher.reply_tokens" * row.calls_teacher
+        more += (
+            " teacher.model teacher.reasoning_effort teacher.reply_tokens teacher.extra_body"
+            * row.calls_teacher
+        )
         return {
             "format": _FORMAT,
             "evidence": self.run.evidence.fingerprint,

@@ -23,6 +23,7 @@ from sieve_jax.runs.loader import ModelLoader, under_adapters
 from sieve_jax.runs.lock import locked
 from sieve_jax.runs.preparation import prepare
 from sieve_jax.runs.sources import Sources
+from sieve_jax.stages.estimates import TypicalSet
 from sieve_jax.stages.trajectories import TrainingSet
 
 __all__ = ["Run"]
@@ -39,7 +40,8 @@ class Run:
         models: ModelLoader | None = None,
     ) -> None:
         """Runs that are given the same `models` load each base model once."""
-        self.config, self.workdir, self.sources = config, Path(workdir), sources or Sources()
+        self.config, self.workdir = config, files.local_path(workdir)
+        self.sources = sources or Sources()
         self.rules = Rules.from_config(config)
         self.borrowed = self.sources.borrowed(self.workdir)
         self.paid_steps: Collection[str] = ()  # Those that may call an endpoint.
@@ -53,20 +55,22 @@ class Run:
     def evidence(self) -> EvidenceStore:
         """The records, brought up to date with the run's data first."""
         folder, given = self.folder("evidence"), self.sources.data_flags()
-        # Without a flag, records of real videos are used as they are, never replaced.
-        stands = not given and EvidenceStore.exists(folder) and not EvidenceStore(folder).generated
-        if "evidence" not in self.borrowed and not stands:
+        if self.prepares:
             hosts.on_lead(lambda: prepare(self.config, f"--out={folder}", *given))
         return EvidenceStore(folder)
 
-    def check_data(self) -> None:
-        """Raises at once if there is no data, or its files are wrong, without opening a video."""
-        given = self.sources.data_flags()
-        stored = EvidenceStore.exists(self.folder("evidence"))
+    @property
+    def prepares(self) -> bool:
+        """Whether `evidence` first brings the records up to date.
+
+        Without a flag, records of real videos are used as they are, never replaced.
+        """
         if "evidence" in self.borrowed:
-            hosts.on_lead(self.evidence.verify)
-        elif given or not (stored or self.config.data.dataset == "synthetic"):
-            hosts.on_lead(lambda: prepare(self.config, "--check", *given))
+            return False
+        stands = (
+            EvidenceStore.exists(at := self.folder("evidence")) and not EvidenceStore(at).generated
+        )
+        return bool(self.sources.data_flags()) or not stands
 
     def make(self, step: str, limit: int | None = None) -> Path:
         """Finishes `step` after all that it needs, and gives its folder.
@@ -83,15 +87,22 @@ class Run:
             self._work(step, trial := self.workdir / step / "trial", limit)
         return trial if limit else self.folder(step)
 
-    def estimates(self, steps: Sequence[str], limit: int | None = None) -> dict[str, Any]:
-        """The calls of those steps that go to an endpoint. `limit` applies to the last step."""
+    def estimates(
+        self, steps: Sequence[str], limit: int | None = None, unprepared: int = 0
+    ) -> dict[str, Any]:
+        """The calls of those steps that go to an endpoint. `limit` applies to the last step.
+
+        If there are `unprepared` training examples, typical ones stand in for them.
+        """
         found = {}
         for step in steps:
             if (estimate := STEPS[step].estimate) and self.config[step].kind == "endpoint":
-                offered = self._arguments(step, limit if step == steps[-1] else None)
+                training = TypicalSet(unprepared) if unprepared else TrainingSet(self.evidence)
+                offered = self._arguments(step, limit if step == steps[-1] else None, training)
                 journal = Journal(offered["calls"])
                 found[step] = {name: self.config[step][name] for name in ("model", "base_url")}
                 found[step] |= call(estimate, **offered)
+                found[step] |= {"assumed": True} if unprepared else {}
                 found[step]["stored"] = {"calls": journal.calls, "tokens": journal.tokens}
         return found
 
@@ -112,7 +123,7 @@ class Run:
             **under_adapters(self.config, {need: self.folder(need) for need in row.needs}),
             **(row.user_code(self.config) if row.user_code else {}),
         }
-        settings = settings_for(step, self.config)
+        settings = settings_for(step, self.config) | costs.retired_model(folder, self.config)
         if row.estimate and self.config[step].kind == "endpoint" and self._calls(step).exists():
             costs.refuse_second_bill(folder, settings)
 
@@ -127,12 +138,13 @@ class Run:
         if step not in self.paid_steps:
             costs.refuse_unasked(self.estimates([step]))
         with explained_memory_errors(step):
-            call(STEPS[step].make, folder=folder, **self._arguments(step, limit))
+            offered = self._arguments(step, limit, TrainingSet(self.evidence))
+            call(STEPS[step].make, folder=folder, evidence=self.evidence, **offered)
 
-    def _arguments(self, step: str, limit: int | None) -> dict[str, Any]:
+    def _arguments(self, step: str, limit: int | None, training: object) -> dict[str, Any]:
         """All that a step's functions may ask for."""
-        shared = {name: getattr(self, name) for name in ("config", "rules", "evidence", "models")}
-        own = {"training": TrainingSet(self.evidence), "calls": self._calls(step), "limit": limit}
+        shared = {name: getattr(self, name) for name in ("config", "rules", "models")}
+        own = {"training": training, "calls": self._calls(step), "limit": limit}
         return shared | own | {need: self.folder(need) for need in STEPS[step].needs}
 
     def _calls(self, step: str) -> Path:

@@ -10,17 +10,35 @@ from sieve_jax.agent.episode import Episode
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.rollout import FunctionPolicy, play
 from sieve_jax.endpoints.questions import Question, estimated_tokens
+from sieve_jax.evidence.records import Cell, Evidence, Example, Frame, Label, Slot
+from sieve_jax.models.images import noise_picture
 from sieve_jax.stages.judge import distinct_packages, judge_question
 from sieve_jax.stages.selection import Selection
 from sieve_jax.stages.teacher import hinted_prompt
 from sieve_jax.stages.trajectories import TrainingSet, Trajectory
 
-__all__ = ["judge_estimate", "teacher_estimate"]
+__all__ = ["TypicalSet", "judge_estimate", "teacher_estimate"]
 
 _TYPICAL_READS = 8  # The paper's agent makes 8.3 to 8.5 after learning from its teacher.
 _SAMPLE = 32
 _NOTE = "word " * 20
 _COUNTS = ("calls", "images", "input_tokens", "output_tokens")
+
+
+class TypicalSet:
+    """Stands in for a training split that is not prepared yet: one full video, so many times."""
+
+    def __init__(self, count: int) -> None:
+        frame, text = Frame(noise_picture(576, 1024).jpeg, 0.0), Cell(("word " * 15,))
+        slot = Slot(
+            0.0, 3.0, frame, (text, text, Cell(frames=(frame,) * 3), Cell(frames=(frame,) * 2))
+        )
+        self.examples = [
+            Example("", "word " * 30, Label.FAKE, "train", Evidence((slot,) * 10))
+        ] * count
+
+    def __len__(self) -> int:
+        return len(self.examples)
 
 
 def teacher_estimate(

@@ -79,10 +79,14 @@ def judge_by_rules(packages: Sequence[_Package]) -> list[Answer]:
 
 def endpoint_judge(endpoint: Endpoint, rules: Rules, temperature: float) -> Judge:
     def decide(packages: Sequence[_Package]) -> list[Answer]:
-        questions = [judge_question(*package, rules, temperature) for package in packages]
-        pending = [endpoint.ask(question, _finding) for question in questions]
-        answers = [future.result() for future in pending]
-        return [Answer(_finding(text), failure) for text, failure in answers]
+        answers = []
+        for piece in endpoint.losses.pieces(packages):
+            questions = [judge_question(*package, rules, temperature) for package in piece]
+            for future in [endpoint.ask(question, _finding) for question in questions]:
+                text, failure = future.result()
+                endpoint.losses.add(failure, text)
+                answers.append(Answer(_finding(text), failure))
+        return answers
 
     return decide
 

@@ -15,6 +15,7 @@ from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.rollout import play
 from sieve_jax.agent.rule_teacher import rule_teacher
 from sieve_jax.endpoints.endpoint import Endpoint
+from sieve_jax.evidence.records import Example
 from sieve_jax.models.model import Model
 from sieve_jax.stages.collect import FAILED, Play, collect
 from sieve_jax.stages.selection import Selection
@@ -33,13 +34,11 @@ def teach(
     player, selection = _player(teacher, config), Selection(training)
     temperatures = config.teacher.temperatures
     for trajectory in collect(training, "teacher", player, temperatures, 1.0, config.seed, limit):
-        ending = trajectory.stop_reason
-        if ending.startswith(FAILED):
-            selection.failed[ending.removeprefix(FAILED)] += 1
-        elif not trajectory.valid or (ending == "overflow" and not trajectory.reads):
-            selection.dropped[ending] += 1
-        elif teacher and _leaks(trajectory, training):  # Rules are given no hint to leak.
-            selection.dropped["leaked_label"] += 1
+        if trajectory.stop_reason.startswith(FAILED):
+            selection.failed[trajectory.stop_reason.removeprefix(FAILED)] += 1
+        # Rules are given no hint to leak.
+        elif flaw := _flaw(trajectory, training.find(trajectory.id) if teacher else None):
+            selection.dropped[flaw] += 1
         elif selection.is_new(trajectory):
             selection.kept.append(trajectory)
     return selection
@@ -59,11 +58,31 @@ def _player(teacher: Endpoint | Model | None, config: ConfigDict) -> Play:
         return lambda groups: play(list(itertools.chain(*groups)), rule_teacher(rules), rules)
     system = hinted_prompt(rules)
     if isinstance(teacher, Endpoint):
-        return functools.partial(play_endpoint, endpoint=teacher, rules=rules, system=system)
+        return functools.partial(_play_watched, endpoint=teacher, rules=rules)
     return lambda groups: play_model(groups, teacher, rules, config.teacher.constrained, system)
 
 
-def _leaks(trajectory: Trajectory, training: TrainingSet) -> bool:
-    evidence = training.find(trajectory.id).evidence
-    reads = zip(trajectory.reads, trajectory.package(evidence), strict=True)
-    return any(leaks_label(read["note"], evidence, address) for read, address in reads)
+def _play_watched(
+    groups: list[list[Episode]], endpoint: Endpoint, rules: Rules
+) -> dict[Episode, str]:
+    failures: dict[Episode, str] = {}
+    for piece in endpoint.losses.pieces(groups):
+        failures |= play_endpoint(piece, endpoint, rules, hinted_prompt(rules))
+        for episode in itertools.chain(*piece):
+            if episode in failures:
+                endpoint.losses.add(failures[episode])
+            else:
+                flaw = _flaw(Trajectory.of(episode, "teacher"), episode.example)
+                endpoint.losses.add(flaw, "".join(episode.replies[-1:]))
+    return failures
+
+
+def _flaw(trajectory: Trajectory, hinted: Example | None) -> str:
+    """Why it cannot be learned from, if so. Given its example, its notes are checked for leaks."""
+    if not trajectory.valid or (trajectory.stop_reason == "overflow" and not trajectory.reads):
+        return trajectory.stop_reason
+    if hinted is None:
+        return ""
+    reads = zip(trajectory.reads, trajectory.package(hinted.evidence), strict=True)
+    leaks = any(leaks_label(read["note"], hinted.evidence, address) for read, address in reads)
+    return "leaked_label" if leaks else ""

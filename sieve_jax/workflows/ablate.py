@@ -25,7 +25,7 @@ from sieve_jax.evaluation.stored import Evaluated
 from sieve_jax.models.peft_format import is_peft_adapter
 from sieve_jax.parallel import hosts
 from sieve_jax.reporting.rescored import write_rescored
-from sieve_jax.runs import costs, step_record
+from sieve_jax.runs import step_record
 from sieve_jax.runs.borrowing import locate
 from sieve_jax.runs.graph import STEPS, settings_for
 from sieve_jax.runs.loader import require
@@ -202,7 +202,6 @@ class Sweep:
         with locked(root.workdir / "ablate", wait=True):
             check_ready(root, ahead := steps_ahead(root, "grpo"))
             checked_labels(root, self._split)
-            costs.refuse_unasked(root.estimates([s for s in ahead if s not in root.paid_steps]))
             common = {"evidence": root.folder("evidence").resolve()}
             # A model's trajectories are paid for once. Rules are free, so each seed has its own.
             if root.config.teacher.kind != "rules":

@@ -2,25 +2,24 @@
 
 import collections
 import importlib.metadata
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from sieve_jax.diagnostics.memory import step_budget
-from sieve_jax.models.families.qwen3_vl_stand_ins import RELEASED, write_stand_in
-from sieve_jax.models.hub import model_spec, read_spec
+from sieve_jax.diagnostics.memory import shape_of, step_budget
+from sieve_jax.diagnostics.preflight import listed, preflight
+from sieve_jax.errors import UserError
 from sieve_jax.models.kernels import choose_kernel
-from sieve_jax.models.spec import ModelSpec
 from sieve_jax.parallel import sharding
 from sieve_jax.parallel.process import GPU_MEMORY_FRACTION
 from sieve_jax.runs.loader import SCRATCH
+from sieve_jax.runs.run import Run
+from sieve_jax.workflows.train import steps_ahead
 
-__all__ = ["describe", "examine", "healthy"]
+__all__ = ["describe", "examine", "examine_with", "healthy"]
 
 _GIB = 2**30
 _USUAL_CARD_GIB = 80
@@ -33,19 +32,15 @@ _PACKAGES = {
 
 def examine(config: ConfigDict, card_gib: float | None = None) -> dict[str, Any]:
     """`card_gib` asks about other devices than this machine's."""
-    found: dict[str, Any] = {
-        "packages": {group: _versions(names) for group, names in _PACKAGES.items()},
-        "devices": dict(collections.Counter(device.device_kind for device in jax.devices())),
-        "processes": jax.process_count(),
-        "config": config.name,
-    }
+    found = _machine(config)
     if SCRATCH in (config.agent.model, config.verifier.model):
         return found
-    agent, verifier = _spec(config.agent.model), _spec(config.verifier.model)
+    agent, verifier = shape_of(config.agent.model), shape_of(config.verifier.model)
     setting = sharding.make_mesh(), agent.decoder, jnp.dtype(config.agent.dtype)
     found["kernel"] = choose_kernel(config.runtime.attention, *setting)
 
     limit = None if card_gib else sharding.memory_limit(setting[0])
+    found["modelled_card"] = not limit
     limit = limit or GPU_MEMORY_FRACTION * (card_gib or _USUAL_CARD_GIB) * _GIB
     budget = step_budget(agent, verifier, config, limit)
     sizes = {**budget._asdict(), "peak": budget.peak, "limit": limit}
@@ -53,9 +48,33 @@ def examine(config: ConfigDict, card_gib: float | None = None) -> dict[str, Any]
     return found | {"fits": budget.peak <= limit}
 
 
+def examine_with(run: Run) -> dict[str, Any]:
+    """As `examine`, with the preflight of `grpo`."""
+    ready = preflight(run, steps_ahead(run, "grpo"), probe=True)
+    try:
+        found = examine(run.config)
+    except UserError as error:  # A model that cannot be had must not hide the rest.
+        found = _machine(run.config)
+        ready.problems = [*dict.fromkeys([*ready.problems, str(error)])]
+    return found | {"problems": ready.problems, "warnings": ready.warnings}
+
+
+def _machine(config: ConfigDict) -> dict[str, Any]:
+    return {
+        "packages": {group: _versions(names) for group, names in _PACKAGES.items()},
+        "devices": dict(collections.Counter(device.device_kind for device in jax.devices())),
+        "processes": jax.process_count(),
+        "config": config.name,
+    }
+
+
 def healthy(found: dict[str, Any]) -> bool:
     checks = [*found.get("trial", ()), *([found["parity"]] if "parity" in found else ())]
-    return found.get("fits", True) and all(check["ok"] for check in checks)
+    return (
+        found.get("fits", True)
+        and not found.get("problems")
+        and all(check["ok"] for check in checks)
+    )
 
 
 def describe(found: dict[str, Any]) -> Iterator[str]:
@@ -73,7 +92,11 @@ def describe(found: dict[str, Any]) -> Iterator[str]:
             "and {sampling} to sample or {update} to update."
         ).format(**memory, config=found["config"])
         advice = "fits" if found["fits"] else "does NOT fit. Raise config.runtime.model_shards"
-        yield f"On a device with {memory['limit']} GiB usable, that {advice}."
+        where = "a card (not this machine's)" if found["modelled_card"] else "a device"
+        yield f"On {where} with {memory['limit']} GiB usable, that {advice}."
+    yield from (f"Warning: {warning}" for warning in found.get("warnings", ()))
+    if "problems" in found:
+        yield listed(found["problems"]) if found["problems"] else "Nothing is in the way of `grpo`."
     if parity := found.get("parity"):
         gap = parity.get("largest_difference")
         detail = f"logits differ by {gap:.1e} at most" if parity["same_ids"] else "token ids differ"
@@ -91,13 +114,6 @@ def describe(found: dict[str, Any]) -> Iterator[str]:
 
 def _word(check: dict[str, Any]) -> str:
     return "passed" if check["ok"] else "FAILED"
-
-
-def _spec(name: str) -> ModelSpec:
-    if name not in RELEASED:
-        return model_spec(name)
-    with tempfile.TemporaryDirectory() as folder:
-        return read_spec(write_stand_in(Path(folder), name) / "config.json")
 
 
 def _versions(names: tuple[str, ...]) -> dict[str, str | None]:

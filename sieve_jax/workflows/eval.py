@@ -143,9 +143,6 @@ def _check(
     for name in analyse:
         if name not in ANALYSES:
             raise unknown("analysis", name, ANALYSES)
-    budgets = run.config.eval.budgets
-    if min(budgets, default=0) < 1:
-        raise UserError(f"config.eval.budgets is {budgets}. It must list counts above 0.")
     for name in (*names, *([predictions.agent] if analyse else [])):
         predictions.check(name)
     labels = set(checked_labels(run, split))

@@ -57,14 +57,14 @@ class Predictor:
         workdir: _Path = "runs/predict",
         constrained: bool = True,
     ) -> None:
-        run, agent, verifier = (_path(x) if x else None for x in (run, agent, verifier))
+        run, agent, verifier = (files.local_path(x) if x else None for x in (run, agent, verifier))
         if run and not (run / "config.json").is_file():
             raise UserError(f"{run} is not the folder of a run: it has no config.json.")
         if not isinstance(config, ConfigDict):
             config = load_config(str(config or (run / "config.json" if run else "smol")))
         self.config = with_overrides(config, overrides or {})
         self._rules, self._constrained = Rules.from_config(self.config), constrained
-        self._cache = _path(workdir).absolute() / "video_cache"
+        self._cache = files.local_path(workdir).absolute() / "video_cache"
         self._models = Trained(self.config, _model_folders(run, agent, verifier))
         self._models.check()
         self.warnings = self._models.warnings()

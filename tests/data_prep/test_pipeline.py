@@ -205,7 +205,6 @@ def test_records_outlive_their_videos(run, tmp_path):
         ("--shard=2/2", "i from 0 to n-1"),
         ("--workers=0", "workers"),
         ("--config.prep.slots.most=0", "config.prep.slots.most is 0"),
-        ("--config.prep.shot_weights=", "needs TransNetV2's weights"),
         ("--config.prep.shot_weights=absent.pth", "are not at absent.pth"),
         ("--config.prep.ocr_models=./absent", "not a folder"),
         (f"--config.prep.frame_model={Path(__file__).parent}", "has no config.json"),

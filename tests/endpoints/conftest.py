@@ -55,9 +55,10 @@ def records(tmp_path_factory):
 
 @pytest.fixture
 def flags(server, records, tmp_path):
-    """The paper's preset, with both endpoints at `server`."""
+    """The paper's preset, with both endpoints at `server`, and models that need no download."""
+    models = [f"--config.{role}.model=scratch" for role in ("agent", "verifier")]
     urls = [f"--config.{role}.base_url={server.url}" for role in ("teacher", "judge")]
-    return ["--config=fakesv", f"--evidence={records}", f"--workdir={tmp_path}", *urls]
+    return ["--config=fakesv", f"--evidence={records}", f"--workdir={tmp_path}", *urls, *models]
 
 
 @pytest.fixture
@@ -78,7 +79,7 @@ def sieve(flags, capsys, monkeypatch):
 
 @pytest.fixture
 def agent_played(monkeypatch):
-    """Puts two fixed rollouts an example in the place of stage 2, which would load an 8B model."""
+    """Puts two fixed rollouts an example in the place of stage 2."""
 
     def rollout(index, stop_reason, *channels):
         reads = [{"slot": 1, "channel": channel, "note": "seen"} for channel in channels]
@@ -92,7 +93,6 @@ def agent_played(monkeypatch):
     }
     for step, make in makers.items():
         monkeypatch.setitem(STEPS, step, dataclasses.replace(STEPS[step], make=make))
-    monkeypatch.setattr("sieve_jax.workflows.train.model_spec", lambda name: None)
 
 
 @pytest.fixture

@@ -44,6 +44,12 @@ def ask(server, tmp_path):
     [
         (error(429, code="rate_limit_exceeded"), "rate_limit"),
         (error(429, type="engine_overloaded_error"), "rate_limit"),
+        (error(429, code="1302"), "rate_limit"),
+        (error(429, "Allocated quota exceeded", code="insufficient_quota"), "rate_limit"),
+        (Response([{"error": {"code": 429, "message": "RequestsPerMinute"}}], 429), "rate_limit"),
+        (error(200, code=429), "rate_limit"),
+        (error(529, type="overloaded_error"), "server_error"),
+        (completion("half a", "abort"), "server_error"),
         (error(500), "server_error"),
         (Response("<html>Bad gateway</html>", 502), "server_error"),
         (Response("<html>Please sign in</html>"), "server_error"),
@@ -62,6 +68,33 @@ def test_a_time_out_is_retried(ask, server):
     server.queue = [server.hang]
     assert ask(timeout=0.3, retries=20) == [FINE]
     assert set(ask.usage["retried"]) == {"timeout"}
+
+
+def test_the_timeout_bounds_a_reply_that_trickles_in(ask, server):
+    server.trickle = 0.05
+    assert ask(timeout=0.3, retries=0, max_failed=1) == [Answer("", "timeout")]
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        error(400, code="context_length_exceeded"),
+        error(400, "This model's maximum context length is 8192 tokens."),
+        error(400, "At most 4 image(s) may be provided in one prompt."),
+        Response({"object": "error", "message": "longer than the model's context length"}, 400),
+        Response("Request Entity Too Large", 413),
+    ],
+)
+def test_a_refusal_of_one_example_is_counted_and_not_retried(ask, server, refusal):
+    server.queue = [refusal]
+    assert (ask(2), len(server.requests)) == ([Answer("", "too_long"), FINE], 2)
+
+
+def test_a_server_s_text_is_printed_without_its_escape_codes(ask, server):
+    server.script = error(403, "\x1b[31mNo\x1b[0m \x1b]0;title\x07way\x9b2J\x08\u202e")
+    with pytest.raises(UserError, match=r"HTTP 403: No way\b") as raised:
+        ask()
+    assert str(raised.value).isprintable()
 
 
 def test_retry_after_is_kept_to(ask, server):
@@ -93,6 +126,11 @@ def test_retry_after_in_each_spelling():
         (error(429, type="exceeded_current_quota_error"), "quota or credit"),
         (error(429, code="project_spend_limit_exceeded"), "quota or credit"),
         (error(402), "quota or credit"),
+        (error(429, code="1113"), "quota or credit"),
+        (error(400, code="Arrearage"), "quota or credit"),
+        (error(400, "Your credit balance is too low to access the API."), "quota or credit"),
+        (Response([{"error": {"code": 429, "message": "RequestsPerDay"}}], 429), "quota or credit"),
+        (error(200, code=402), "quota or credit"),
         (error(403), "has credit"),
         (error(404, code="model_not_found"), "teacher.model"),
         (error(429, headers=[("Retry-After", 7200)]), "120 minutes"),
@@ -121,6 +159,9 @@ def test_a_server_that_is_down_is_named(ask):
         (error(400, type="content_filter"), "content_filter", 1),
         (error(400, code="invalid_prompt"), "content_filter", 1),
         (error(400, code="content_policy_violation"), "content_filter", 1),
+        (error(400, code="data_inspection_failed"), "content_filter", 1),
+        (error(400, "Content Exists Risk"), "content_filter", 1),
+        (completion(None, "sensitive"), "content_filter", 1),
         (completion(None, "content_filter"), "content_filter", 1),
         (completion(None, refusal="I cannot help with that."), "content_filter", 1),
         (completion("<action>RE", "length"), "cut_off", 1),
@@ -156,6 +197,7 @@ def test_a_higher_limit_redoes_only_what_was_cut_off(ask, server):
     [
         ("<think>Let me see.</think>\n\nfine", "fine"),
         ([{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "fine"}], "fine"),
+        ("Let me see: <action>STOP</action>?\n</think>\n\nfine", "fine"),
         ("fine \ud83d", "fine ?"),
     ],
 )

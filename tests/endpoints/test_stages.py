@@ -1,6 +1,7 @@
 """Stages 1 and 3, through their commands, against the scripted server."""
 
 import collections
+import dataclasses
 import itertools
 import json
 import os
@@ -11,12 +12,14 @@ import threading
 import pytest
 from scripted_endpoint import KEY, competent, completion, error, images_of, text_of
 
+from sieve_jax import files
 from sieve_jax.agent.prompts import agent_prompt, teacher_prompt
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.configs.load import load_config
 from sieve_jax.endpoints.connection import read_key
 from sieve_jax.errors import UserError
 from sieve_jax.evidence.records import Label
+from sieve_jax.evidence.store import EvidenceStore, write_store
 from sieve_jax.stages.trajectories import FILE, read_trajectories
 from support import command_line
 
@@ -106,7 +109,7 @@ def test_stage_3_judges_the_teachers_and_the_agents_packages(sieve, server, agen
         **{"inconclusive": 5, "contradicts_label": 4},
     }
     assert len(server.requests) == 21
-    assert {body["model"] for body in server.requests} == {"kimi-k2.5"}
+    assert {body["model"] for body in server.requests} == {"kimi-k3"}
     assert len({text_of(body["messages"][0]) for body in server.requests}) == 1  # So no label.
     assert sum(len(images_of(body)) for body in server.requests) == 6 * (1 + 3)
     assert "a house by a field" not in json.dumps(server.requests)
@@ -128,7 +131,7 @@ def test_a_failed_call_is_no_rejected_package(sieve, server, agent_played):
 def test_an_earlier_paid_step_needs_consent(sieve, server, agent_played, name):
     message = sieve(name, status=2)
     assert "--allow_paid" in message and "expected: 60 calls" in message
-    assert ("kimi-k2.5" in message) == (name in ("grpo", "sft_verifier"))
+    assert ("kimi-k3" in message) == (name in ("grpo", "sft_verifier"))
     assert not server.requests
 
 
@@ -262,3 +265,77 @@ def test_a_hosted_endpoint_needs_its_key(monkeypatch):
 
 def test_a_local_teacher_needs_a_model(sieve):
     assert "teacher.model=" in sieve("teacher", "--config.teacher.kind=local", status=2)
+
+
+@pytest.fixture
+def many(records, tmp_path):
+    """The flag for 100 training examples."""
+    six = list(EvidenceStore(records).split("train"))
+    write_store(
+        tmp_path / "many",
+        (
+            dataclasses.replace(six[i % 6], id=f"video-{i}", claim=f"bridge {i} fell")
+            for i in range(100)
+        ),
+        source={},
+    )
+    return f"--evidence={tmp_path / 'many'}"
+
+
+@pytest.mark.parametrize(
+    ("response", "named"),
+    [
+        (completion("<memory_update>slot_id=1: a str", "length"), "cut_off. Raise config.teacher"),
+        (error(400, code="content_filter"), "content_filter"),
+        (error(400, "This model's maximum context length is 4096 tokens."), "too_long"),
+        (completion("Sure! \x1b[2J<action>STOP</action>"), "malformed. One reply was: 'Sure! <act"),
+    ],
+)
+def test_losing_most_episodes_to_one_cause_stops_early(
+    sieve, server, many, tmp_path, response, named
+):
+    server.script = by_example(dict.fromkeys(range(100), response), turn=2)
+    assert named in sieve("teacher", many, status=2)
+    assert len(server.requests) == 32  # Of 400.
+    assert not files.read_json(tmp_path / "teacher/step.json")["done"]
+
+
+def test_losing_under_half_is_counted_and_the_step_goes_on(sieve, server, many):
+    too_long = error(400, "The input is longer than the model's context length (4096 tokens).")
+    server.script = by_example(dict.fromkeys(range(0, 100, 3), too_long), turn=2)
+    report = sieve("teacher", many)
+    assert (report["failed"], report["kept"]) == ({"too_long": 68}, 132)
+
+
+def test_a_judge_that_is_mostly_filtered_is_left_unfinished(sieve, server, agent_played):
+    sieve("teacher")
+    server.script = by_example(dict.fromkeys(range(5), error(400, code="1301")))
+    assert "content_filter" in sieve("judge", status=2)
+    assert sieve("judge", "--config.judge.max_lost=1")["kept"] == 3
+
+
+def test_a_step_of_the_retired_judge_is_not_paid_for_again(sieve, server, agent_played):
+    report = sieve("judge", "--allow_paid", "--config.judge.model=kimi-k2.5")
+    server.requests.clear()
+    assert (sieve("judge"), server.requests) == (report, [])
+    assert "'kimi-k2.5' there" in sieve("judge", "--config.judge.model=other", status=2)
+
+
+def test_an_extra_body_is_sent_and_binds_the_step(sieve, server):
+    sieve("teacher", '--config.teacher.extra_body={"thinking": {"type": "disabled"}, "a": 1}')
+    assert {json.dumps(body["thinking"]) for body in server.requests} == {'{"type": "disabled"}'}
+    sieve("teacher", '--config.teacher.extra_body={"a":1,"thinking":{"type":"disabled"}}')
+    assert "teacher.extra_body" in sieve("teacher", status=2)
+
+
+def test_each_endpoint_gets_one_tiny_call_before_any_work(sieve, server, agent_played, tmp_path):
+    sieve("grpo", "--dry_run", "--allow_paid"), sieve("grpo", status=2)
+    assert not server.probes
+    server.to_probe = error(400, "This model takes no images.")
+    message = sieve("grpo", "--allow_paid", status=2)
+    assert "2 things are in the way" in message and message.count("takes no images") == 2
+    assert [(b["model"], len(images_of(b))) for b in server.probes] == [
+        ("gpt-5.5", 1),
+        ("kimi-k3", 1),
+    ]
+    assert not server.requests and not list(tmp_path.rglob("step.json"))

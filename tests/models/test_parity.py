@@ -25,6 +25,8 @@ from sieve_jax.training.learner import Learner
 from support import SMOLVLM
 from tiny_models import REPLIES, SYSTEM, TURNS, load, trained_adapters, transcript, write_qwen
 
+SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+
 
 class Pair(NamedTuple):
     folder: Path
@@ -49,13 +51,16 @@ def untied(qwen_folder):
     return make_pair(qwen_folder)
 
 
-@pytest.fixture(scope="module", params=["untied", "tied", "smolvlm"])
+@pytest.fixture(
+    scope="module",
+    params=["untied", "tied", SMOLVLM, pytest.param(SMOLVLM2, marks=pytest.mark.slow)],
+)
 def pair(request, tmp_path_factory):
     if request.param == "untied":
         return request.getfixturevalue("untied")
     if request.param == "tied":
         return make_pair(write_qwen(tmp_path_factory.mktemp("tied"), tied=True))
-    return make_pair(model_folder(SMOLVLM))
+    return make_pair(model_folder(request.param))
 
 
 def gap(model, pair):
@@ -133,7 +138,7 @@ def test_an_adapter_that_peft_wrote_has_the_same_logits_here(untied, tmp_path):
     [
         ({"target_modules": ["q_proj"], "use_rslora": True}, "not a plain LoRA"),
         ({"target_modules": ["q_proj", "qkv"]}, "Only the projections"),
-        ({"target_modules": ["q_proj"], "layers_to_transform": [0]}, "it has no"),
+        ({"target_modules": ["q_proj"], "layers_to_transform": [0]}, "layers_to_transform"),
     ],
 )
 def test_an_adapter_that_would_act_otherwise_here_is_refused(untied, tmp_path, options, message):

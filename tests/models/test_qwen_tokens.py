@@ -30,6 +30,9 @@ NOTE = "<memory_update>slot_id=3:"
 # In the order of their ids, from 151643.
 SPECIAL = """endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start
     quad_end vision_start vision_end vision_pad image_pad video_pad"""
+# These follow, and Qwen's tokenizer does not mark them as special.
+ADDED = """<tool_call> </tool_call> <|fim_prefix|> <|fim_middle|> <|fim_suffix|> <|fim_pad|>
+    <|repo_name|> <|file_sep|> <tool_response> </tool_response> <think> </think>"""
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +41,7 @@ def folder(tmp_path_factory):
     assert source.exists(), "Run `make test-models`."
     backend = TikTokenConverter(str(source / "qwen.tiktoken"), PRETOKENIZE_REGEX).converted()
     backend.add_special_tokens([f"<|{name}|>" for name in SPECIAL.split()])
+    backend.add_tokens(ADDED.split())
     write_folder(folder, released_config("Qwen/Qwen3-VL-8B-Instruct"), backend, (65_536, 2**24))
     template = (source / "qwen3_vl.jinja").read_text("utf-8")
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -56,6 +60,16 @@ def test_the_ids_are_the_released_ones(chat):
     assert chat.end_of_turn == 151_645
     assert not chat.allowed_tokens[[151_643, 151_644, 151_655, 151_935]].any()
     assert len(chat.reply("Fake")) == len(chat.reply("Real")) == 2
+
+
+def test_no_added_token_can_come_from_a_claim_or_a_cell(chat):
+    text = " ".join([ADDED, *(f"<|{name}|>" for name in SPECIAL.split())])
+
+    def markup(text):
+        return [token for token in chat.opening("", [text]).ids if token >= 151_643]
+
+    assert markup(text) == markup("plain")
+    assert not chat.allowed_tokens[151_657:151_669].any()
 
 
 @pytest.mark.parametrize("form", ["full", "compact"])

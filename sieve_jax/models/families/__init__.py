@@ -34,6 +34,7 @@ class Family(NamedTuple):
     processor: str
     grid: Callable[..., tuple[int, int]]  # The rows and columns of the picture's tokens.
     pixels: Callable[..., np.ndarray]  # Given each patch's row and column too: a row a patch.
+    reserved: tuple[str, ...] = ()  # Markup that its tokenizer does not mark as special.
 
 
 @functools.cache

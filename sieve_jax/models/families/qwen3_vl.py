@@ -127,6 +127,11 @@ FAMILY = Family(
     vision_prefix="model.visual",
     around_image=("<|vision_start|>", "<|vision_end|>"),
     end_of_turn="<|im_end|>",
+    reserved=(
+        *(f"<{end}{tag}>" for tag in ("tool_call", "tool_response", "think") for end in ("", "/")),
+        *(f"<|fim_{part}|>" for part in ("prefix", "middle", "suffix", "pad")),
+        *("<|repo_name|>", "<|file_sep|>"),
+    ),
     processor="Qwen2VLImageProcessorPil",
     grid=_grid,
     pixels=_pixels,

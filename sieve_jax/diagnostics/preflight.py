@@ -1,0 +1,191 @@
+"""Checks all that a run's missing steps need, before any long or paid work."""
+
+import collections
+import dataclasses
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import huggingface_hub
+import jax
+
+from sieve_jax.diagnostics.memory import adapter_parameters, shape_of, step_budget, weight_bytes
+from sieve_jax.endpoints.endpoint import probe_endpoint
+from sieve_jax.errors import UserError, collected
+from sieve_jax.evidence.store import EvidenceStore
+from sieve_jax.models.hub import check_tokenizer_files, model_folder, model_spec, weight_files
+from sieve_jax.models.peft_format import is_peft_adapter, read_peft
+from sieve_jax.parallel import hosts, sharding
+from sieve_jax.runs import step_record
+from sieve_jax.runs.graph import STEPS
+from sieve_jax.runs.loader import SCRATCH
+from sieve_jax.runs.players import check_player
+from sieve_jax.runs.preparation import examine_data
+from sieve_jax.runs.run import Run
+from sieve_jax.stages.trajectories import TrainingSet
+
+__all__ = ["Findings", "listed", "preflight"]
+
+_GB = 1e9
+_MOST_ON_A_CPU = 1e9  # Parameters.
+_BYTES_A_VIDEO = 4e6  # Some 60 frames, in the cache and again in the records.
+_CHECKPOINT_COPIES = 7  # Weights and two moments, twice while one replaces the other; and the best.
+_LEAST_FREE = 0.2 * _GB  # For logs, compiled programs and generated records.
+
+
+@dataclasses.dataclass
+class Findings:
+    problems: list[str] = dataclasses.field(default_factory=list)  # Each would stop the run.
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    has_data: bool = True
+    unprepared: int = 0  # Training examples, if their videos are yet to be prepared.
+
+
+def listed(problems: Sequence[str]) -> str:
+    if len(problems) == 1:
+        return problems[0]
+    return "\n".join([f"{len(problems)} things are in the way:", *(f"- {p}" for p in problems)])
+
+
+def preflight(run: Run, ahead: Sequence[str], probe: bool = False) -> Findings:
+    """`ahead` are the steps to come. With `probe`, each endpoint that may be paid gets one call."""
+    found, disk = Findings(), collections.Counter[Path]()
+    with collected(found.problems):
+        disk[run.workdir] += int(_check_data(run, found) * _BYTES_A_VIDEO)
+    found.has_data = not found.problems
+
+    # A lone step that is about to call needs no probe.
+    probe = probe and (len(ahead) > 1 or bool(found.unprepared))
+    names = set()
+    for step in ahead:
+        if STEPS[step].estimate:
+            with collected(found.problems):
+                check_player(step, settings := run.config[step], may_pay=True)
+                names |= {settings.model} if settings.kind == "local" else set()
+                if settings.kind == "endpoint" and probe and step in run.paid_steps:
+                    probe_endpoint(step, settings)
+        for role in f"{STEPS[step].base_model} {STEPS[step].plays}".split():
+            with collected(found.problems):
+                names |= _check_adapter(run, role)
+    for name in sorted(names):
+        with collected(found.problems):
+            disk[Path(huggingface_hub.constants.HF_HUB_CACHE)] += _download_bytes(name)
+    with collected(found.problems):
+        _check_devices(run, sorted(names), "grpo" in ahead, found.warnings)
+    with collected([]):  # If a model's shape is unknown, that is listed already.
+        disk[run.workdir] += int(_LEAST_FREE + sum(_checkpoint_bytes(run, step) for step in ahead))
+    found.problems += _short_of_disk(disk) if ahead else []
+    # Hosts differ in their disks and caches, and all must stop together.
+    found.problems = [*dict.fromkeys(p for each in hosts.gather(found.problems) for p in each)]
+    return found
+
+
+def _check_data(run: Run, found: Findings) -> int:
+    """Gives the number of videos to prepare."""
+    if not run.prepares:
+        TrainingSet(run.evidence)
+        if hosts.is_lead():
+            run.evidence.verify()
+        return 0
+    if run.config.data.dataset == "synthetic" and not run.sources.data_flags():
+        return 0
+    stored = EvidenceStore.exists(run.folder("evidence"))
+    request = vars(run.sources) | {"stored": stored, "has_gpu": _has_nvidia_gpu()}
+    data = examine_data(run.config, request)
+    found.problems += data["problems"]
+    found.warnings += data["warnings"]
+    found.unprepared = data["train"] if data["videos"] and not stored else 0
+    return 0 if stored else data["videos"]
+
+
+def _check_adapter(run: Run, role: str) -> set[str]:
+    """Gives the name of the role's base model, unless the run writes that itself."""
+    folder, settings = run.folder(f"sft_{role}"), run.config[role]
+    if step_record.is_done(folder):
+        return {step_record.settings_of(folder)[f"{role}.model"]} - {SCRATCH}
+    adapter = folder if is_peft_adapter(folder) else settings.adapter
+    if adapter and settings.model != SCRATCH:
+        read_peft(Path(adapter), model_spec(settings.model), 0.0)
+    return {settings.model} - {SCRATCH}
+
+
+def _download_bytes(name: str) -> int:
+    """Raises unless the model is whole, or can be downloaded."""
+    spec, folder = model_spec(name), model_folder(name, weights=False)
+    check_tokenizer_files(folder)
+    try:
+        weight_files(folder)
+    except UserError:
+        if Path(name).expanduser().is_dir():
+            raise
+        if huggingface_hub.is_offline_mode():
+            raise UserError(
+                f"The weights of {name} are not downloaded. Run `fetch` first."
+            ) from None
+        return weight_bytes(spec, 2, 1)
+    return 0
+
+
+def _check_devices(run: Run, names: Sequence[str], grpo: bool, warnings: list[str]) -> None:
+    shapes, config = {}, run.config
+    for name in names:
+        with collected([]):
+            shapes[name] = shape_of(name)
+    large = [name for name, shape in shapes.items() if weight_bytes(shape, 1, 1) > _MOST_ON_A_CPU]
+    if large and jax.default_backend() == "cpu" and not config.runtime.allow_cpu:
+        remedy = (
+            'pip install "jax[cuda12]" for this GPU'
+            if _has_nvidia_gpu()
+            else "Use a GPU or TPU host"
+        )
+        raise UserError(
+            f"JAX has only the CPU, which is far too slow for {' and '.join(large)}. {remedy}, try "
+            "--config=smol, or insist with --config.runtime.allow_cpu=true."
+        )
+    roles = config.agent.model, config.verifier.model
+    if grpo and (limit := sharding.memory_limit(run.models.mesh)) and set(roles) <= set(shapes):
+        budget = step_budget(*(shapes[name] for name in roles), config, limit)
+        if budget.peak > limit:
+            short = (
+                f"GRPO needs about {budget.peak / _GB:.0f} GB of a device for its longest rollouts, "
+                f"and each has {limit / _GB:.0f}. Raise config.runtime.model_shards."
+            )
+            # Real rollouts are mostly far shorter, so only weights that do not fit are certain to fail.
+            if budget.weights + budget.adapters > limit:
+                raise UserError(short)
+            warnings.append(short)
+
+
+def _checkpoint_bytes(run: Run, step: str) -> int:
+    role = "agent" if step == "grpo" else STEPS[step].base_model
+    if not role or run.config[role].model == SCRATCH:
+        return 0
+    shape = shape_of(run.config[role].model)
+    whole = step != "grpo" and run.config[f"sft_{role}"].trains == "decoder"
+    rank = run.config[role].lora.rank
+    trained = weight_bytes(shape, 1, 1) if whole else adapter_parameters(shape.decoder, rank)
+    return 4 * _CHECKPOINT_COPIES * trained
+
+
+def _short_of_disk(needs: dict[Path, int]) -> list[str]:
+    problems, disks = [], collections.defaultdict[int, dict[Path, int]](dict)
+    for folder, size in needs.items():
+        there = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        if size and not (there.is_dir() and os.access(there, os.W_OK)):
+            problems.append(f"{folder} cannot be written to.")
+        elif size:
+            sizes = disks[there.stat().st_dev]
+            sizes[there] = sizes.get(there, 0) + size
+    for sizes in disks.values():
+        if (need := sum(sizes.values())) > (free := shutil.disk_usage(next(iter(sizes))).free):
+            places = " and ".join(map(str, sizes))
+            problems.append(
+                f"The disk of {places} has {free / _GB:.1f} GB free, and about "
+                f"{need / _GB:.1f} are needed."
+            )
+    return problems
+
+
+def _has_nvidia_gpu() -> bool:
+    return Path("/dev/nvidiactl").exists()

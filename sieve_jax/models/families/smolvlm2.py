@@ -1,0 +1,9 @@
+"""SmolVLM2: Idefics3's layers and tokens, under another name."""
+
+from sieve_jax.models.families import idefics3
+
+__all__: list[str] = []
+
+FAMILY = idefics3.FAMILY._replace(
+    model_type="smolvlm", title="SmolVLM2", processor="SmolVLMImageProcessorPil"
+)
