@@ -64,7 +64,14 @@ def write_model_folder(folder: Path, name: str, rules: Rules) -> None:
     """A released Qwen without weights. Its tokenizer cuts as Qwen's does, into a token a piece."""
     episodes = [Episode(example, (7, 7)) for example in examples(1)]
     play(episodes, FunctionPolicy(lambda episode: scripted_reply(episode, rules)), rules)
-    texts = [prompts.agent_prompt(rules), prompts.VERIFIER, "Fake", "Real", "user", "assistant"]
+    texts = [
+        prompts.agent_prompt(rules),
+        prompts.verifier_prompt(rules),
+        "Fake",
+        "Real",
+        "user",
+        "assistant",
+    ]
     texts += [
         p for turn in (*episodes[0].turns, episodes[0].replies) for p in turn if type(p) is str
     ]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sieve_jax.agent.episode import Episode
-from sieve_jax.agent.prompts import VERIFIER, agent_prompt
+from sieve_jax.agent.prompts import agent_prompt, verifier_prompt
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.evidence.records import Address, Cell, Evidence, Example, Frame, Label, Slot
 from sieve_jax.models.families import qwen3_vl_stand_ins as stand_ins
@@ -30,7 +30,15 @@ def scripted_episodes(case: dict[str, Any], seed: int) -> dict[Episode, list[Add
 
 def write_stand_in(folder: Path, name: str, rules: Rules) -> None:
     """A released Qwen's folder without weights. Its tokenizer has a token for each word used here."""
-    texts = [agent_prompt(rules), VERIFIER, " ".join(_WORDS), "Fake", "Real", "user", "assistant"]
+    texts = [
+        agent_prompt(rules),
+        verifier_prompt(rules),
+        " ".join(_WORDS),
+        "Fake",
+        "Real",
+        "user",
+        "assistant",
+    ]
     tokenizer = stand_ins.byte_tokenizer(texts, size=4096)
     stand_ins.write_folder(folder, stand_ins.released_config(name), tokenizer, (2**16, 2**24))
 

@@ -119,10 +119,11 @@ class _Batch:
         if not pending:
             return
         results = self._results([copies[0] for copies in pending.values()])
-        alike, tried = collections.Counter[str](), len(set(self.keys.values())) - len(pending)
+        alike, tried = collections.Counter[str](), 0
         for video, result in tqdm(results, "Preparing", len(pending), unit="video", smoothing=0):
             key, tried = self.keys[video], tried + 1
-            if isinstance(result, WorkerError):
+            # One that failed before is not counted again, or a few bad files would block the rest.
+            if isinstance(result, WorkerError) and self.cache.failure(key) is None:
                 alike[cause := kind_of(result)] += 1
                 if any(
                     alike[cause] >= least and alike[cause] > share * tried for least, share in _MANY

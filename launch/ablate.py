@@ -34,6 +34,7 @@ command.flag(
 command.flag("allow_paid", False, "With --train: let steps call an endpoint.")
 command.flag("seeds", None, "With --train. Default: the given runs', or the config's.", "list")
 command.flag("shard", None, "With --train: i/n does the i-th of n parts, from 0.")
+command.flag("conditions", [], "With --train: more of eval's, like file.py:policy.", "list")
 command.flag("split", "test", "With --train: the split that variants are scored on.")
 
 
@@ -42,7 +43,7 @@ def main() -> None:
     for folder in runs:
         if not (folder / "config.json").exists():
             raise UserError(f"{folder} is not a run's folder: it has no config.json.")
-    for flag in ("seeds", "shard", "split"):
+    for flag in ("seeds", "shard", "split", "conditions"):
         if given[flag].present and not given.train:
             raise UserError(f"--{flag} is for training the variants. Add --train.")
     if runs and not given.config:
@@ -59,7 +60,9 @@ def main() -> None:
         out = run.workdir / "ablate"
         return command.emit(*rescore_runs(runs or [run.workdir], run.config, variants, out))
     shard = parse_shard("0/1" if given.shard is None else given.shard)
-    sweep = Sweep(run, variants, parse_seeds(given.seeds or []), runs, given.split)
+    sweep = Sweep(
+        run, variants, parse_seeds(given.seeds or []), runs, given.split, given.conditions
+    )
     sweep.train(shard)
     command.emit(*sweep.report())
 

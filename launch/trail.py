@@ -17,6 +17,7 @@ command = Command(__doc__, ["evidence"], arguments=1)
 command.flag("id", None, "The example. Default: any.")
 command.flag("rollout", 1, "Which of its episodes in the log, from 1. Default: 1.", "integer")
 command.flag("html", None, "Write the trail page.")
+command.flag("transcript", False, "Print the exact prompts and replies instead. Loads no model.")
 command.flag("run", None, "The verifier's run. Default: the one that holds the log.")
 
 
@@ -30,9 +31,15 @@ def main() -> None:
     from sieve_jax.evaluation.trail import NOTICE
     from sieve_jax.reporting.trail_page import write_page
     from sieve_jax.reporting.trail_text import as_text
-    from sieve_jax.workflows.trail import logged_trail
+    from sieve_jax.reporting.transcript import transcript_text
+    from sieve_jax.workflows.trail import logged_trail, logged_transcript
 
     which = command.flags.id, command.flags.rollout
+    if command.flags.transcript:
+        if page:
+            raise UserError("Give one of --transcript and --html.")
+        chats = logged_transcript(log, *which, command.path("evidence"))
+        return command.emit(chats, transcript_text(chats))
     found, influence = logged_trail(log, *which, command.path("run"), command.path("evidence"))
     closing = [NOTICE, *(f"Warning: {warning}" for warning in found.warnings)]
     if page:

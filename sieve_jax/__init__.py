@@ -9,16 +9,20 @@ from typing import TYPE_CHECKING, Any
 from sieve_jax import _released as _released  # Keeps the names of earlier releases working.
 
 if TYPE_CHECKING:  # For editors and type checkers. A test holds it to `_HOMES`.
-    from sieve_jax import env, grpo, reward
+    from sieve_jax import algorithms, env, grpo, reward
     from sieve_jax.agent.episode import Episode
     from sieve_jax.agent.protocol import Rules
+    from sieve_jax.agent.reward_terms import Rollout
     from sieve_jax.agent.rollout import FunctionPolicy, play
+    from sieve_jax.algorithms import Algorithm
     from sieve_jax.configs.load import load_config
     from sieve_jax.errors import UserError
     from sieve_jax.evidence.records import Address, Cell, Evidence, Example, Frame, Label, Slot
     from sieve_jax.evidence.store import EvidenceStore, write_store
+    from sieve_jax.runs.logs import load_run
     from sieve_jax.runs.run import Run
     from sieve_jax.runs.sources import Sources
+    from sieve_jax.workflows.ablate import sweep
     from sieve_jax.workflows.eval import evaluate
     from sieve_jax.workflows.predict import Predictor
     from sieve_jax.workflows.train import train
@@ -26,15 +30,19 @@ if TYPE_CHECKING:  # For editors and type checkers. A test holds it to `_HOMES`.
 __version__ = "0.1.0"
 
 _HOMES = {
-    "": "env reward grpo",
+    "": "env reward grpo algorithms",
+    "algorithms": "Algorithm",
     "errors": "UserError",
     "configs.load": "load_config",
     "evidence.records": "Address Cell Evidence Example Frame Label Slot",
     "evidence.store": "EvidenceStore write_store",
     "agent.episode": "Episode",
     "agent.protocol": "Rules",
+    "agent.reward_terms": "Rollout",
     "agent.rollout": "FunctionPolicy play",
     "runs.run": "Run",
+    "runs.logs": "load_run",
+    "workflows.ablate": "sweep",
     "runs.sources": "Sources",
     "workflows.train": "train",
     "workflows.eval": "evaluate",
@@ -42,9 +50,10 @@ _HOMES = {
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 __all__ = [
-    "Address", "Cell", "Episode", "Evidence", "EvidenceStore", "Example", "Frame", "FunctionPolicy",
-    "Label", "Predictor", "Rules", "Run", "Slot", "Sources", "UserError", "env", "evaluate",
-    "grpo", "load_config", "play", "reward", "train", "write_store",
+    "Address", "Algorithm", "Cell", "Episode", "Evidence", "EvidenceStore", "Example", "Frame",
+    "FunctionPolicy", "Label", "Predictor", "Rollout", "Rules", "Run", "Slot", "Sources",
+    "UserError", "algorithms", "env", "evaluate", "grpo", "load_config", "load_run", "play",
+    "reward", "sweep", "train", "write_store",
 ]  # fmt: skip
 
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 __all__ = [
-    "ClipRange", "FilterThresholds", "advantages", "clip_fraction", "keep_group", "kl_penalty",
-    "policy_loss", "token_mean",
+    "ClipRange", "FilterThresholds", "advantages", "centred", "clip_fraction", "clipped_loss",
+    "keep_group", "kl_penalty", "log_ratio", "policy_loss", "token_mean",
 ]  # fmt: skip
 
 _STD_FLOOR = 1e-6
@@ -39,10 +39,15 @@ class ClipRange(NamedTuple):
     dual: float = 3.0
 
 
-def advantages(rewards: Float[Array, " G"]) -> Float[Array, " G"]:
+def advantages(rewards: Float[Array, " G"], std_floor: float = _STD_FLOOR) -> Float[Array, " G"]:
     """Standardises rewards within one group of rollouts."""
+    return centred(rewards) / (_shifted(rewards).std(ddof=1) + std_floor)
+
+
+def centred(rewards: Float[Array, " G"]) -> Float[Array, " G"]:
+    """Each reward less its group's mean."""
     shifted = _shifted(rewards)
-    return (shifted - shifted.mean()) / (shifted.std(ddof=1) + _STD_FLOOR)
+    return shifted - shifted.mean()
 
 
 def keep_group(
@@ -77,18 +82,24 @@ def policy_loss(
     clip: ClipRange,
 ) -> Float[Array, ""]:
     """The dual-clipped surrogate, averaged over generated tokens. Lower is better."""
+    return token_mean(clipped_loss(log_ratio(logp, old_logp, mask), advantage, clip), mask)
+
+
+def clipped_loss(
+    log_ratio: Float[Array, " T"], advantage: Float[ArrayLike, ""], clip: ClipRange
+) -> Float[Array, " T"]:
+    """Each token's dual-clipped surrogate."""
     chex.assert_rank(advantage, 0)
-    ratio = jnp.exp(_log_ratio(logp, old_logp, mask))
+    ratio = jnp.exp(jnp.clip(log_ratio, -_LOG_RATIO_BOUND, _LOG_RATIO_BOUND))
     gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, clip.low, clip.high) * advantage)
-    gain = jnp.where(jnp.less(advantage, 0), jnp.maximum(gain, clip.dual * advantage), gain)
-    return -token_mean(gain, mask)
+    return -jnp.where(jnp.less(advantage, 0), jnp.maximum(gain, clip.dual * advantage), gain)
 
 
 def kl_penalty(
     logp: Float[Array, " T"], reference_logp: Float[Array, " T"], mask: Bool[Array, " T"]
 ) -> Float[Array, ""]:
     """The low-variance estimate of the KL divergence from the reference policy."""
-    d = _log_ratio(logp, reference_logp, mask)
+    d = log_ratio(logp, reference_logp, mask)
     return token_mean(jnp.exp(-d) + d - 1, mask)
 
 
@@ -100,7 +111,7 @@ def clip_fraction(
     clip: ClipRange,
 ) -> Float[Array, ""]:
     """The share of generated tokens whose gradient a clip has removed."""
-    ratio = jnp.exp(_log_ratio(logp, old_logp, mask))
+    ratio = jnp.exp(log_ratio(logp, old_logp, mask))
     above = jnp.greater(advantage, 0) & (ratio > clip.high)
     below = jnp.less(advantage, 0) & ((ratio < clip.low) | (ratio > clip.dual))
     return token_mean(above | below, mask)
@@ -111,7 +122,8 @@ def token_mean(values: Array, mask: Bool[Array, " T"]) -> Float[Array, ""]:
     return jnp.where(mask, values, 0.0).sum() / jnp.maximum(jnp.sum(mask), 1)
 
 
-def _log_ratio(logp: Array, other: Array, mask: Array) -> Array:
+def log_ratio(logp: Array, other: Array, mask: Array) -> Float[Array, " T"]:
+    """Of each generated token's probability to its other one; zero at the rest."""
     chex.assert_rank(logp, 1)
     chex.assert_equal_shape([logp, other, mask])
     return jnp.clip(jnp.where(mask, logp - other, 0.0), -_LOG_RATIO_BOUND, _LOG_RATIO_BOUND)

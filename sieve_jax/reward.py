@@ -11,7 +11,7 @@ from sieve_jax.env import EpisodeStats
 
 __all__ = [
     "Outcome", "Penalties", "RewardWeights", "coverage", "is_correct", "no_coverage",
-    "no_penalties", "outcome_only", "penalties", "reward",
+    "no_penalties", "outcome_only", "parts", "penalties", "reward",
 ]  # fmt: skip
 
 
@@ -132,6 +132,22 @@ def reward(
         earned - cost.efficiency - behaviour - cost.forced,
     )
     return jnp.clip(value, w.lowest, w.highest)
+
+
+def parts(
+    stats: EpisodeStats, outcome: Int[ArrayLike, ""], weights: RewardWeights
+) -> dict[str, Array]:
+    """What `reward` is the sum of, before it is clipped. A part that does not apply is 0."""
+    w, cost, correct = weights, penalties(stats, weights), is_correct(stats, outcome)
+    read, parsed = jnp.greater(stats.reads, 0), jnp.not_equal(outcome, Outcome.UNPARSABLE)
+    return {
+        "outcome": jnp.where(correct, w.correct, w.wrong),
+        "coverage": jnp.where(correct, w.coverage * coverage(stats, w), 0.0),
+        "efficiency": jnp.where(correct, -cost.efficiency, 0.0),
+        "invalid": jnp.where(parsed | ~read, -cost.invalid, 0.0),
+        "repeat": jnp.where(parsed & read, -cost.repeat, 0.0),
+        "forced": jnp.where(correct, -cost.forced, 0.0),
+    }
 
 
 def _saturate(x: ArrayLike) -> Array:

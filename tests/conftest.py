@@ -102,8 +102,8 @@ def no_figures(monkeypatch):
 
 @pytest.fixture
 def documented_terms(tmp_path, monkeypatch):
-    """The example of docs/experiments.md, as `my_terms.py` in the working folder."""
-    page = (ROOT / "docs/experiments.md").read_text()
+    """The example of docs/extending.md, as `my_terms.py` in the working folder."""
+    page = (ROOT / "docs/extending.md").read_text()
     code = page.partition("```python\n# my_terms.py\n")[2].partition("```")[0]
     (tmp_path / "my_terms.py").write_text(code)
     monkeypatch.chdir(tmp_path)

@@ -1,13 +1,18 @@
 """The manual names only files, functions and flags that exist, and its Python runs."""
 
 import re
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import sieve_jax
-from sieve_jax import Address, env, files
+from sieve_jax import Address, Episode, Rules, env, files
+from sieve_jax.agent.algorithm import algorithm_of
 from sieve_jax.agent.results import read_results
+from sieve_jax.agent.reward_terms import load_term
 from sieve_jax.configs.load import flatten, load_config
+from sieve_jax.evaluation.user_policy import play_policy
 from sieve_jax.evidence.store import EvidenceStore
 from support import ROOT, TINY_FLAGS, launch
 
@@ -44,8 +49,34 @@ def test_the_example_of_the_core():
     assert rewards.tolist() == pytest.approx([0.715, 0.685])
 
 
+def save_example(name):
+    page = (ROOT / "docs/extending.md").read_text()
+    Path(name).write_text(page.partition(f"```python\n# {name}\n")[2].partition("```")[0])
+
+
+def test_the_example_of_an_algorithm(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_example("my_algorithm.py")
+    config = load_config("demo", {"grpo.algorithm": "my_algorithm.py:median"})
+    assert algorithm_of(config.grpo).advantages(np.float32([0, 1, 5])).tolist() == [-1, 0, 4]
+
+
+def test_the_example_of_logs(beside_a_demo):
+    found = run_example("experiments.md", "run.rollouts()")
+    assert [len(found[name]) for name in ("rollouts", "curves", "tested")] == [24, 3, 8]
+
+
+def test_the_example_of_a_term_in_plain_python(tiny_run, documented_terms):
+    episode = Episode(EvidenceStore(tiny_run / "evidence").split("test")[0])
+    cell = next(cell for cell in episode.evidence.addresses() if episode.evidence[cell].text)
+    episode.package, episode.notes = [cell], [f"{episode.evidence[cell].text.split()[0]} invented"]
+    assert load_term("my_terms.py:faithful").of(episode) == 0.5
+
+
 def test_the_example_of_a_policy(beside_a_demo):
-    episodes = run_example("extending.md", "longest_text")["episodes"]
+    save_example("my_policy.py")
+    episodes = [Episode(example) for example in EvidenceStore("runs/demo/evidence").split("test")]
+    play_policy("my_policy.py:longest_text", episodes, Rules.from_config(load_config("demo")))
     assert {(len(e.package), e.ending) for e in episodes} == {(1, env.Ending.STOP)}
 
 

@@ -50,6 +50,7 @@ NAMES = {
         "conclude": "agent.results:judge_episodes",
         "pooled": "agent.results:gather_results",
     },
+    "agent.prompts": {name: f"_released.renamed:{name}" for name in ("VERIFIER", "JUDGE")},
     "agent.verifier": {"answered": "agent.verifier:labelled_transcript"},
     "configs.teaching": {"check_teaching": "configs.checks:check_config"},
     "models.chat": {"Chat.sayable": "allowed_tokens"},

@@ -4,6 +4,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from sieve_jax.agent import prompts
+from sieve_jax.agent.protocol import Rules
+from sieve_jax.configs.base import paper_config
 from sieve_jax.models import scoring
 from sieve_jax.models.families import families
 from sieve_jax.runs import conditions
@@ -26,5 +29,7 @@ policy_logits = _with_old_parameter(scoring.sampling_logits, "sayable", "allowed
 score = _with_old_parameter(scoring.score_tokens, "sayable", "allowed_tokens")
 worth_judging = _with_old_parameter(judge.distinct_packages, "sifted", "selection")
 
+_PAPERS_RULES = Rules.from_config(paper_config(""))
+VERIFIER, JUDGE = prompts.verifier_prompt(_PAPERS_RULES), prompts.judge_prompt(_PAPERS_RULES)
 FAMILIES = tuple(families())
 CONDITIONS = {name: condition.steps for name, condition in conditions.CONDITIONS.items()}

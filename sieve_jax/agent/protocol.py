@@ -2,11 +2,14 @@
 
 import dataclasses
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
 from sieve_jax import env
+from sieve_jax.configs.load import fill_prompts
+from sieve_jax.configs.prompts import prompt_set
 from sieve_jax.evidence.novelty import CJK
 from sieve_jax.evidence.records import Address, Evidence
 
@@ -27,7 +30,7 @@ _REPLY = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """The `env` and `protocol` sections of a config."""
+    """The `env`, `protocol` and `prompts` sections of a config."""
 
     limits: env.Limits
     transcript: str
@@ -38,10 +41,15 @@ class Rules:
     reply_tokens: int
     frame_pixels: int
     thumbnail_pixels: int
+    prompts: str = "en"  # The name of the set that `texts` came from.
+    texts: Mapping[str, str] = dataclasses.field(
+        default_factory=lambda: prompt_set("en"), repr=False, hash=False
+    )
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> "Rules":
-        return cls(env.Limits(**config.env), **config.protocol)
+        fill_prompts(config)
+        return cls(env.Limits(**config.env), **config.protocol, texts=config.prompts.to_dict())
 
 
 class Move(NamedTuple):

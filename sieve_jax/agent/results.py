@@ -13,18 +13,19 @@ from ml_collections import ConfigDict
 from sieve_jax import env, files, reward
 from sieve_jax.agent.episode import Episode
 from sieve_jax.agent.protocol import Rules
-from sieve_jax.agent.reward_terms import Reward, Rollout, load_term, term_digest
+from sieve_jax.agent.reward_terms import PROBES, Reward, Rollout, load_term, term_digest
 from sieve_jax.agent.verifier import Case, Verdict, verify
 from sieve_jax.configs.variants import parse_terms
 from sieve_jax.errors import UserError
-from sieve_jax.evidence.records import CHANNELS, Label
+from sieve_jax.evidence.records import CHANNELS, Address, Label
 from sieve_jax.models.buckets import power_bucket
 from sieve_jax.models.model import Model
 from sieve_jax.parallel import hosts
+from sieve_jax.reward import Outcome
 
 __all__ = [
-    "Result", "Scored", "gather_results", "judge_episodes", "read_results", "reward_of", "rollouts",
-    "score", "stacked", "term_digests", "write_results",
+    "Result", "Scored", "explain", "gather_results", "judge_episodes", "read_results", "reward_of",
+    "rollouts", "score", "stacked", "term_digests", "with_python_terms", "write_results",
 ]  # fmt: skip
 
 _FORMAT = 1
@@ -43,6 +44,18 @@ class Result:
     reads: list[list[Any]]  # [slot from 1, channel's name], in order.
     notes: list[str]
     tokens: int  # How many the agent generated.
+    # The rest is None where it is unknown, as in the first release's logs, and is then not stored.
+    replies: list[str] | None = None  # As they were sampled.
+    p_claim: float | None = None  # These four are as in `Rollout`, without padding.
+    p_after: list[float] | None = None
+    p_without: list[float] | None = None
+    python_terms: dict[str, float] | None = None
+    step: int | None = None  # These are of GRPO's rollouts. Steps count from 1, and groups from 0.
+    group: int | None = None
+    reward: float | None = None
+    reward_parts: dict[str, float] | None = None  # They sum to the reward.
+    advantage: float | None = None
+    kept: bool | None = None  # Whether the filter kept its group.
 
     @classmethod
     def of(cls, episode: Episode, verdict: Verdict) -> "Result":
@@ -60,13 +73,14 @@ class Result:
             reads=[[a.slot + 1, episode.evidence.channels[a.channel]] for a in episode.package],
             notes=episode.notes,
             tokens=len(episode.transcript.generated) if episode.transcript else 0,
+            replies=episode.replies,
         )
 
     @property
-    def outcome(self) -> reward.Outcome:
+    def outcome(self) -> Outcome:
         if self.verdict is None:
-            return reward.Outcome.UNPARSABLE
-        return reward.Outcome.CORRECT if self.verdict == self.label else reward.Outcome.INCORRECT
+            return Outcome.UNPARSABLE
+        return Outcome.CORRECT if self.verdict == self.label else Outcome.INCORRECT
 
 
 class Scored(NamedTuple):
@@ -78,10 +92,43 @@ class Scored(NamedTuple):
     penalties: reward.Penalties
 
 
-def judge_episodes(episodes: Sequence[Episode], verifier: Model, rules: Rules) -> list[Result]:
-    """Has the verifier judge what each played episode read."""
+def judge_episodes(
+    episodes: Sequence[Episode], verifier: Model, rules: Rules, for_reward: Reward | None = None
+) -> list[Result]:
+    """Has the verifier judge what each played episode read, and adds what a reward's terms need."""
     verdicts = verify(verifier, [Case.of(e.example, e.package) for e in episodes], rules)
-    return [Result.of(*pair) for pair in zip(episodes, verdicts, strict=True)]
+    judged = [Result.of(*pair) for pair in zip(episodes, verdicts, strict=True)]
+    if for_reward is None:
+        return judged
+    asked = [{name: _parts(name, e) for name in sorted(for_reward.probes)} for e in episodes]
+    cases = [case for each in asked for cases in each.values() for case in cases]
+    known = {Case.of(e.example, e.package): v for e, v in zip(episodes, verdicts, strict=True)}
+    new = [case for case in cases if case not in known]
+    known |= zip(new, verify(verifier, new, rules) if new else (), strict=True)
+    for at, each in enumerate(asked):
+        found: dict[str, Any] = {n: [known[c].p_fake for c in cases] for n, cases in each.items()}
+        found |= {"p_claim": found["p_claim"][0]} if "p_claim" in found else {}
+        judged[at] = dataclasses.replace(judged[at], **found)
+    return with_python_terms(judged, episodes, for_reward)
+
+
+def with_python_terms(
+    results: Sequence[Result], episodes: Sequence[Episode], whole: Reward
+) -> list[Result]:
+    return [
+        dataclasses.replace(r, python_terms={t.name: t.of(e) for t in whole.python_terms} or None)
+        for r, e in zip(results, episodes, strict=True)
+    ]
+
+
+def _parts(probe: str, episode: Episode) -> list[Case]:
+    reads, places = episode.package, range(len(episode.package))
+    packages: dict[str, list[list[Address]]] = {
+        "p_claim": [[]],
+        "p_after": [reads[: at + 1] for at in places],
+        "p_without": [reads[:at] + reads[at + 1 :] for at in places],
+    }
+    return [Case.of(episode.example, package) for package in packages[probe]]
 
 
 def stacked(results: Sequence[Result]) -> tuple[env.EpisodeStats, np.ndarray]:
@@ -105,6 +152,15 @@ def rollouts(results: Sequence[Result]) -> Rollout:
     for row, result in enumerate(results):
         for step, (slot, channel) in enumerate(result.reads):
             slots[row, step], channels[row, step] = slot - 1, numbers.get(channel, len(numbers))
+
+    def probe(name: str) -> Any:
+        values = [getattr(result, name) for result in results]
+        if None in values or name == "p_claim":
+            return None if None in values else np.array(values, np.float32)
+        rests = ([result.p_fake] * slots.shape[1] for result in results)
+        return np.array([(v + r)[: len(r)] for v, r in zip(values, rests, strict=True)], np.float32)
+
+    terms = [result.python_terms or {} for result in results]
     return Rollout(
         stats,
         slots,
@@ -113,6 +169,8 @@ def rollouts(results: Sequence[Result]) -> Rollout:
         is_fake=np.array([result.label == Label.FAKE for result in results]),
         p_fake=np.array([result.p_fake for result in results], np.float32),
         tokens=np.array([result.tokens for result in results], np.int32),
+        **{name: probe(name) for name in PROBES},
+        python_terms={n: np.array([t.get(n, np.nan) for t in terms], np.float32) for n in terms[0]},
     )
 
 
@@ -139,6 +197,26 @@ def score(results: Sequence[Result], weights: Reward | reward.RewardWeights) -> 
     return scored
 
 
+def explain(
+    results: Sequence[Result], config: ConfigDict
+) -> tuple[list[dict], dict[str, np.ndarray]]:
+    """Each result's reward as parts that sum to it, and the values of the user's terms by name."""
+    weights = parse_terms(config.reward.terms)
+    total, parts, values = jax.device_get(_explain(rollouts(results), reward_of(config)))
+    terms = dict(zip(weights, values, strict=True))
+    parts |= {name: weights[name] * value for name, value in terms.items()}
+    parts["clipped"] = total - sum(parts.values())
+    rows = np.round(np.array([*parts.values()], float).T, 6) + 0.0
+    return [dict(zip(parts, row, strict=True)) for row in rows.tolist()], terms
+
+
+@jax.jit
+@functools.partial(jax.vmap, in_axes=(0, None))
+def _explain(rollout: Rollout, whole: Reward) -> Any:
+    parts = reward.parts(rollout.stats, rollout.outcome, whole.weights)
+    return whole(rollout), parts, whole.term_values(rollout)
+
+
 @jax.jit
 @functools.partial(jax.vmap, in_axes=(0, None))
 def _score(rollout: Rollout, whole: Reward) -> Any:
@@ -157,7 +235,10 @@ def gather_results(results: Sequence[Sequence[Result]]) -> list[Result]:
 
 
 def write_results(path: Path, results: Iterable[Result]) -> None:
-    files.write_rows(path, map(vars, results), _FORMAT)
+    optional = {field.name for field in dataclasses.fields(Result) if field.default is None}
+    rows = (vars(result).items() for result in results)
+    known = ({k: v for k, v in row if v is not None or k not in optional} for row in rows)
+    files.write_rows(path, known, _FORMAT)
 
 
 def read_results(path: Path) -> list[Result]:

@@ -1,5 +1,6 @@
 """The verifier: a verdict from the claim and the package alone, in one forward pass."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,9 +15,14 @@ from sieve_jax.evidence.records import Address, Cell, Example, Label
 from sieve_jax.models.model import Model
 from sieve_jax.models.scoring import next_token
 
-__all__ = ["Case", "Verdict", "labelled_transcript", "verify"]
+__all__ = ["FINDINGS", "Case", "Verdict", "finding_in", "labelled_transcript", "verify"]
 
 _ANSWER_TOKENS = 8  # Room for the label and the end of the turn.
+FINDINGS = ("fake", "real", "unknown")
+_FINDING = re.compile(
+    rf"^[\W_]*(?:(?:final )?(?:answer|verdict)[\W_]*)?({'|'.join(FINDINGS)})[*_\"'` ]*(?:[.!。]|$)",
+    re.MULTILINE,
+)
 
 
 class Case(NamedTuple):
@@ -55,12 +61,18 @@ def labelled_transcript(model: Model, case: Case, label: Label, rules: Rules) ->
     return transcript
 
 
+def finding_in(reply: str) -> str:
+    """The finding that opens a line as a sentence of its own; "" unless there is just one."""
+    found = set(_FINDING.findall("\n".join(reply.lower().splitlines())))
+    return found.pop() if len(found) == 1 else ""
+
+
 def _question(model: Model, case: Case, rules: Rules) -> Transcript:
     """The case as a chat. One that outgrows the verifier's context loses its last cells."""
     transcript, room = Transcript(), model.context(rules.context) - _ANSWER_TOKENS
     for count in range(len(case.cells), -1, -1):
         turn = verifier_turn(case.claim, case.cells[:count], rules)
-        if transcript.add_turn(model.chat, prompts.VERIFIER, turn, room):
+        if transcript.add_turn(model.chat, prompts.verifier_prompt(rules), turn, room):
             return transcript
     raise UserError(
         f"The claim {case.claim[:40]!r}… does not fit the verifier's {room} tokens. "

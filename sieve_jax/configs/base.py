@@ -6,6 +6,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from sieve_jax.configs.prep import data_defaults, prep_defaults
+from sieve_jax.configs.prompts import prompt_set
 from sieve_jax.configs.scoring import eval_defaults, reward_defaults
 from sieve_jax.configs.teaching import judge_defaults, teacher_defaults
 from sieve_jax.env import Limits
@@ -35,7 +36,9 @@ def paper_config(name: str) -> ConfigDict:
             "reply_tokens": 128,  # Ours.
             "frame_pixels": 262_144,  # Ours.
             "thumbnail_pixels": 65_536,  # Ours.
+            "prompts": "en",  # Or "zh", or a file. It fills in the next section.
         },
+        "prompts": prompt_set("en"),
         "agent": _model("Qwen/Qwen3-VL-8B-Instruct"),
         "verifier": _model("Qwen/Qwen3-VL-2B-Instruct"),
         "teacher": teacher_defaults(),
@@ -45,6 +48,7 @@ def paper_config(name: str) -> ConfigDict:
         "sft_verifier": {**_sft(epochs=2.0), "agent_rollouts": 2},
         "reward": reward_defaults(),
         "grpo": {
+            "algorithm": "sieve",  # Another of `algorithms.ALGORITHMS`, or "file.py:name".
             "steps": 100,
             "group": 8,
             "examples": 32,  # Ours: a step's examples, counted before the filter.
@@ -55,6 +59,7 @@ def paper_config(name: str) -> ConfigDict:
             "weight_decay": 0.01,
             "max_grad_norm": 1.0,  # Ours.
             "kl_weight": 0.0,
+            "entropy_weight": 0.0,
             "clip": ClipRange()._asdict(),
             "filter": True,
             "thresholds": FilterThresholds()._asdict(),

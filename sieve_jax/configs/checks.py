@@ -11,7 +11,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from sieve_jax.algorithms import ALGORITHMS
 from sieve_jax.configs.base import flatten
+from sieve_jax.configs.prompts import prompt_faults
 from sieve_jax.errors import UserError
 
 __all__ = ["check_config"]
@@ -50,6 +52,13 @@ _RULES: dict[str, _Rule] = {
     "data.dataset": _one_of("synthetic", "fakesv", "fakett", "fakevv"),
     "data.fakevv_labels": _one_of("file", "position"),
     "protocol.transcript": _one_of("full", "compact"),
+    "eval.zero_shot": _one_of("verifier", "teacher", "judge"),
+    "grpo.algorithm": (
+        f"one of {', '.join(ALGORITHMS)}, or file.py:name",
+        lambda x: x in ALGORITHMS or ":" in x,
+    ),
+    "prompts.channels prompts.memory prompts.compact": ("text", lambda x: isinstance(x, str)),
+    "prompts.* protocol.prompts": ("some text", bool),
     "*.dtype": _one_of("bfloat16", "float32"),
     "*.kind": _one_of("rules", "local", "endpoint"),
     "*.trains": _one_of("adapters", "decoder"),
@@ -99,7 +108,7 @@ _RULES: dict[str, _Rule] = {
     "name agent.model verifier.model prep.*_model prep.ocr_models": ("a name", bool),
     "prep.samples_per_second": ("above 0 and at most 120", lambda x: 0 < x <= 120),
     """env.images *.generated *.agent_rollouts *.learning_rate *.weight_decay grpo.kl_weight
-    eval.temperature data.synthetic.* runtime.cache_tokens runtime.feature_cache_gb
+    grpo.entropy_weight eval.temperature data.synthetic.* runtime.cache_tokens runtime.feature_cache_gb
     runtime.checkpoint_minutes runtime.validate_every runtime.split_tokens *.token_budget *.max_failed
     reward.*_cost reward.*_cap reward.coverage reward.text reward.visual reward.diversity reward.depth
     grpo.thresholds.reward_* grpo.thresholds.tolerance prep.ocr.min_seconds prep.ocr.weights.*
@@ -156,6 +165,7 @@ def faults(config: ConfigDict) -> Iterator[str]:
         if not holds(value) or (isinstance(value, float) and not math.isfinite(value)):
             shown = "" if name.endswith(_MAY_HOLD_A_KEY) else f" is {value!r}. It"
             yield f"config.{name}{shown} must be {wanted}."
+    yield from prompt_faults(config.prompts)
     for name, other, wanted, both_hold in _PAIRS:
         if not both_hold(a := settings[name], b := settings[other]):
             yield f"config.{name} is {a}. It must be {wanted} config.{other}, which is {b}."

@@ -17,10 +17,11 @@ from ml_collections import ConfigDict
 from sieve_jax.configs import PRESETS
 from sieve_jax.configs.base import BEFORE_THEY_EXISTED, flatten, paper_config
 from sieve_jax.configs.checks import check_config, faults
+from sieve_jax.configs.prompts import SELECTOR, prompt_set
 from sieve_jax.errors import UserError, unknown
-from sieve_jax.files import read_json
+from sieve_jax.files import read_json, write_json
 
-__all__ = ["flatten", "load_config", "old_behaviour", "with_overrides"]
+__all__ = ["fill_prompts", "flatten", "hand_over", "load_config", "old_behaviour", "with_overrides"]
 
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
@@ -31,7 +32,8 @@ def load_config(source: str, overrides: Mapping[str, Any] | None = None) -> Conf
 
     `overrides` maps dotted names to values, or to their text as typed on a command line.
     """
-    config = _from_source(source)
+    fill_prompts(config := _from_source(source))
+    _override(config, {f"{r}.extra_body": config[r].extra_body for r in ("teacher", "judge")})
     # A run still opens if a later release refuses what it was trained with.
     tolerated = [*faults(config)] if _is_of_a_run(Path(source).expanduser()) else []
     for fault in tolerated:
@@ -47,6 +49,22 @@ def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDi
     _override(config, overrides)
     check_config(config, tolerated)
     return config
+
+
+def fill_prompts(config: ConfigDict) -> None:
+    """Gives `protocol.prompts` its effect, where a program has set it as an attribute."""
+    source, english = config.protocol.prompts, prompt_set("en")
+    untouched = [name for name, text in config.prompts.items() if text == english[name]]
+    # A file is read once, since it may be gone by the time that a run is opened again.
+    if source.lower() == "zh" or len(untouched) == len(english):
+        config.prompts.update({k: v for k, v in prompt_set(source).items() if k in untouched})
+
+
+def hand_over(config: ConfigDict, folder: Path) -> Path:
+    """Writes a checked config for a child process, as a run's, so that it is not refused there."""
+    write_json(folder / "borrowed.json", {})
+    write_json(folder / "config.json", config.to_dict())
+    return folder / "config.json"
 
 
 def old_behaviour() -> dict[str, Any]:
@@ -94,6 +112,10 @@ def _from_python(path: Path) -> ConfigDict:
 
 def _override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
     fields = flatten(config)
+    # A run's config has all of its texts, and the file that they came from may be gone.
+    if SELECTOR in overrides and not all(f"prompts.{name}" in overrides for name in config.prompts):
+        texts = prompt_set(_convert(SELECTOR, overrides[SELECTOR], ""))
+        config.prompts.update(texts | {"channels": texts["channels"] or config.prompts.channels})
     for name, value in overrides.items():
         if name not in fields:
             raise _unknown_field(name, list(fields))

@@ -13,4 +13,9 @@ def reward_defaults() -> dict[str, Any]:
 
 
 def eval_defaults() -> dict[str, Any]:
-    return {"temperature": 0.7, "top_p": 0.9, "budgets": (2, 4, 8, 12, 16, 24)}
+    return {
+        "temperature": 0.7,
+        "top_p": 0.9,
+        "budgets": (2, 4, 8, 12, 16, 24),
+        "zero_shot": "verifier",  # Whose model that condition asks. Or "teacher" or "judge".
+    }

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import os
 import shutil
 from collections.abc import Sequence
@@ -9,7 +10,13 @@ from pathlib import Path
 
 import huggingface_hub
 import jax
+from ml_collections import ConfigDict
 
+from sieve_jax.agent.episode import Episode
+from sieve_jax.agent.protocol import Rules
+from sieve_jax.agent.results import reward_of
+from sieve_jax.agent.rollout import FunctionPolicy, play
+from sieve_jax.agent.rule_teacher import rule_teacher
 from sieve_jax.diagnostics.memory import adapter_parameters, shape_of, step_budget, weight_bytes
 from sieve_jax.endpoints.endpoint import probe_endpoint
 from sieve_jax.errors import UserError, collected
@@ -25,7 +32,7 @@ from sieve_jax.runs.preparation import examine_data
 from sieve_jax.runs.run import Run
 from sieve_jax.stages.trajectories import TrainingSet
 
-__all__ = ["Findings", "listed", "preflight"]
+__all__ = ["Findings", "listed", "preflight", "try_python_terms"]
 
 _GB = 1e9
 _MOST_ON_A_CPU = 1e9  # Parameters.
@@ -65,6 +72,12 @@ def preflight(run: Run, ahead: Sequence[str], probe: bool = False) -> Findings:
                 names |= {settings.model} if settings.kind == "local" else set()
                 if settings.kind == "endpoint" and probe and step in run.paid_steps:
                     probe_endpoint(step, settings)
+        if user_code := STEPS[step].user_code:
+            with collected(found.problems):
+                user_code(run.config)
+        if STEPS[step].base_model or STEPS[step].plays:
+            with collected(found.problems):
+                sharding.make_mesh(run.config.runtime.model_shards)
         for role in f"{STEPS[step].base_model} {STEPS[step].plays}".split():
             with collected(found.problems):
                 names |= _check_adapter(run, role)
@@ -97,6 +110,17 @@ def _check_data(run: Run, found: Findings) -> int:
     found.warnings += data["warnings"]
     found.unprepared = data["train"] if data["videos"] and not stored else 0
     return 0 if stored else data["videos"]
+
+
+def try_python_terms(config: ConfigDict, evidence: EvidenceStore) -> None:
+    """On a few episodes of the rule-based teacher, and on one that reads nothing."""
+    if terms := reward_of(config).python_terms:
+        rules, examples = Rules.from_config(config), evidence.split("train")[:3]
+        idle, episodes = Episode(examples[0]), [Episode(example) for example in examples]
+        play([idle], FunctionPolicy(lambda episode: episode.say(None, "", rules)), rules)
+        play(episodes, rule_teacher(rules), rules)
+        for term, episode in itertools.product(terms, [*episodes, idle]):
+            term.of(episode)
 
 
 def _check_adapter(run: Run, role: str) -> set[str]:
@@ -145,7 +169,7 @@ def _check_devices(run: Run, names: Sequence[str], grpo: bool, warnings: list[st
         )
     roles = config.agent.model, config.verifier.model
     if grpo and (limit := sharding.memory_limit(run.models.mesh)) and set(roles) <= set(shapes):
-        budget = step_budget(*(shapes[name] for name in roles), config, limit)
+        budget = step_budget(shapes[roles[0]], shapes[roles[1]], config, limit)
         if budget.peak > limit:
             short = (
                 f"GRPO needs about {budget.peak / _GB:.0f} GB of a device for its longest rollouts, "

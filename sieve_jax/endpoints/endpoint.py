@@ -40,7 +40,8 @@ def check_endpoint(role: str, settings: ConfigDict) -> None:
     if jax.process_count() > 1:
         raise UserError(
             f"The {role}'s endpoint is called from a single process, which needs no GPU. Run that "
-            "step (`teacher`, `judge` or `eval`) alone, then this command again."
+            "step (`teacher`, `judge` or `eval`) alone, under JAX_PLATFORMS=cpu, then this "
+            "command again."
         )
 
 

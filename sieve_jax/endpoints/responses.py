@@ -30,7 +30,7 @@ _KINDS = [
         r"credit balance is too low|insufficient (account )?balance|perday|limit: 0\b",
     ),
     ("bad_key", "invalid_api_key", "api key not valid"),
-    ("not_found", r"\b1211\b", "$^"),
+    ("not_found", r"\b1211\b", "(?!)"),
     (
         "too_long",  # vLLM and SGLang give no code.
         r"context_length_exceeded|request_too_large|\b1261\b",
@@ -39,7 +39,7 @@ _KINDS = [
         r"|exceeded model token limit|range of input length|input token count.*exceeds"
         r"|image\(s\) may be provided",
     ),
-    ("bad_image", "invalid_image|image_parse_error", "$^"),
+    ("bad_image", "invalid_image|image_parse_error", "(?!)"),
 ]
 _STATUSES = {401: "bad_key", 402: "no_credit", 403: "forbidden", 404: "not_found", 405: "not_found"}
 _STATUSES |= {408: "server_error", 409: "server_error", 413: "too_long", 429: "rate_limit"}

@@ -10,6 +10,7 @@ from sieve_jax.agent.episode import Episode
 from sieve_jax.agent.model_policy import play_model
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.results import Result, judge_episodes
+from sieve_jax.agent.reward_terms import Reward
 from sieve_jax.agent.rollout import FunctionPolicy, play
 from sieve_jax.agent.verifier import Verdict
 from sieve_jax.evidence.records import Address, Cell, Evidence, Example, Frame, Label, Slot
@@ -23,13 +24,18 @@ _STREAM = 4  # Keeps evaluation's randomness apart from training's.
 
 
 def run_agent(
-    agent: Model, verifier: Model, examples: Sequence[Example], rules: Rules, config: ConfigDict
+    agent: Model,
+    verifier: Model,
+    examples: Sequence[Example],
+    rules: Rules,
+    config: ConfigDict,
+    for_reward: Reward | None = None,
 ) -> list[Result]:
     """The agent samples one episode an example, unconstrained."""
 
     def finish(episodes: list[Episode]) -> list[Result]:
         play_model([[episode] for episode in episodes], agent, rules)
-        return judge_episodes(episodes, verifier, rules)
+        return judge_episodes(episodes, verifier, rules, for_reward)
 
     return run_episodes(finish, examples, config, "agent")
 
@@ -68,14 +74,19 @@ def run_exhaustive(
     """Reads every cell of `thinned` evidence, in order of time, whatever the budget of reads."""
 
     def finish(fresh: list[Episode]) -> list[Result]:
-        episodes = [Episode(thinned(e.example, rules.limits.images)) for e in fresh]
-        cells = max(len(episode.evidence.addresses()) for episode in episodes)
-        limits = rules.limits._replace(reads=cells + 1)
-        free = dataclasses.replace(rules, limits=limits, notes=False, transcript="compact")
-        play(episodes, FunctionPolicy(lambda e: e.say(min(e.legal, default=None), "", free)), free)
-        return judge_episodes(episodes, verifier, rules)
+        return judge_episodes(read_whole(fresh, rules), verifier, rules)
 
     return run_episodes(finish, examples, config, "exhaustive")
+
+
+def read_whole(fresh: Sequence[Episode], rules: Rules) -> list[Episode]:
+    """For each, an episode that has read every cell of its `thinned` evidence."""
+    episodes = [Episode(thinned(e.example, rules.limits.images)) for e in fresh]
+    cells = max(len(episode.evidence.addresses()) for episode in episodes)
+    limits = rules.limits._replace(reads=cells + 1)
+    free = dataclasses.replace(rules, limits=limits, notes=False, transcript="compact")
+    play(episodes, FunctionPolicy(lambda e: e.say(min(e.legal, default=None), "", free)), free)
+    return episodes
 
 
 def thinned(example: Example, images: int) -> Example:

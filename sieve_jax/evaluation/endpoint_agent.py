@@ -11,6 +11,7 @@ from sieve_jax.agent.episode import Episode
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.results import Result, judge_episodes
 from sieve_jax.endpoints.endpoint import Endpoint
+from sieve_jax.env import Ending
 from sieve_jax.evaluation.conditions import run_episodes
 from sieve_jax.evidence.records import Example
 from sieve_jax.models.model import Model
@@ -28,7 +29,12 @@ def run_endpoint_agent(
     with Endpoint("teacher", config.teacher, calls / "agent.jsonl") as endpoint:
 
         def finish(episodes: list[Episode]) -> list[Result]:
-            failed = play_endpoint([[episode] for episode in episodes], endpoint, rules)
+            failed: dict[Episode, str] = {}
+            for piece in endpoint.losses.pieces(episodes):
+                failed |= play_endpoint([[episode] for episode in piece], endpoint, rules)
+                for episode in piece:
+                    flaw = "malformed" * (episode.ending == Ending.MALFORMED)
+                    endpoint.losses.add(failed.get(episode, flaw), "".join(episode.replies[-1:]))
             return [
                 dataclasses.replace(r, stop_reason="call_failed") if episode in failed else r
                 for episode, r in zip(

@@ -18,12 +18,14 @@ from sieve_jax import grpo, reward
 from sieve_jax.agent import results
 from sieve_jax.agent.results import Result
 from sieve_jax.agent.reward_terms import Reward, Rollout, load_term
+from sieve_jax.algorithms import Algorithm
 from sieve_jax.configs.load import flatten
 from sieve_jax.configs.variants import Variant, is_term, parse_terms
 from sieve_jax.errors import UserError
 
 __all__ = ["Summary", "base_values", "grouped", "rescore", "scorings"]
 
+_PAPERS = Algorithm()
 _TIE = 1e-6  # Rewards closer than this differ by float32's rounding alone.
 _SCORES_AT_ONCE = 2**17  # Variants times rollouts. It bounds memory, and fits a CPU's cache.
 
@@ -96,13 +98,15 @@ def scorings(config: ConfigDict, variants: Sequence[Variant]) -> Scoring:
     )
 
 
-def rescore(rollouts: Rollout, variants: Scoring) -> Summary:
+def rescore(rollouts: Rollout, variants: Scoring, algorithm: Algorithm = _PAPERS) -> Summary:
     """A value a variant. The first variant is the reference. Memory does not grow with V."""
     count = np.size(variants.filter)
     batch = max(1, min(count, _SCORES_AT_ONCE // np.size(rollouts.outcome)))
     # Whole batches, so that the body is compiled once.
     batches = jax.tree.map(lambda x: np.resize(x, (-(-count // batch), batch)), variants)
-    summary = Summary(*(x.ravel()[:count] for x in jax.device_get(_rescore(rollouts, batches))))
+    summary = Summary(
+        *(x.ravel()[:count] for x in jax.device_get(_rescore(algorithm, rollouts, batches)))
+    )
     if not np.isfinite(summary.rows()).all():
         raise UserError(
             "A variant's reward is not a finite number. A term may divide by a count that is 0, "
@@ -111,23 +115,27 @@ def rescore(rollouts: Rollout, variants: Scoring) -> Summary:
     return summary
 
 
-@jax.jit
-def _rescore(rollouts: Rollout, batches: Scoring) -> Summary:
+@functools.partial(jax.jit, static_argnums=0)
+def _rescore(algorithm: Algorithm, rollouts: Rollout, batches: Scoring) -> Summary:
     reference = _each(jax.tree.map(lambda x: x[0, 0], batches.reward))(rollouts)
-    summarise = functools.partial(_summarise, rollouts, _order(reference), _side(reference))
+    summarise = functools.partial(
+        _summarise, algorithm, rollouts, _order(reference), _side(reference)
+    )
     return jax.lax.map(jax.vmap(summarise), batches)
 
 
-def _summarise(rollouts: Rollout, order: Array, side: Array, variant: Scoring) -> Summary:
+def _summarise(
+    algorithm: Algorithm, rollouts: Rollout, order: Array, side: Array, variant: Scoring
+) -> Summary:
     stats, right = rollouts.stats, jnp.equal(rollouts.outcome, reward.Outcome.CORRECT)
     rewards = _each(variant.reward)(rollouts)
     coverage = _each(lambda one: reward.coverage(one, variant.reward.weights))(stats)
     correct = _each(reward.is_correct)(stats, rollouts.outcome)
-    keep = jax.vmap(grpo.keep_group, (1, 1, 1, None))(
+    keep = jax.vmap(algorithm.keep_group, (1, 1, 1, None))(
         rewards, correct, coverage, variant.thresholds
     )
-    keep |= jnp.logical_not(variant.filter)
-    advantages = jnp.where(keep, jax.vmap(grpo.advantages, 1, 1)(rewards), 0.0)
+    keep = jnp.logical_or(keep, jnp.logical_not(variant.filter))
+    advantages = jnp.where(keep, jax.vmap(algorithm.advantages, 1, 1)(rewards), 0.0)
 
     def recall_push(labelled: Array) -> Array:
         return (advantages * (right & labelled)).sum() / jnp.maximum(labelled.sum(), 1)

@@ -1,6 +1,7 @@
 """A finished evaluation as its folder holds it: all that a report needs, without any model."""
 
 import dataclasses
+import urllib.parse
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,26 @@ from typing import Any
 from sieve_jax import files
 from sieve_jax.errors import UserError
 
-__all__ = ["AGENTS", "Evaluated", "in_order"]
+__all__ = ["Evaluated", "in_order", "is_agent", "is_policy", "predictions_file"]
 
 _FORMAT = 1
 # The conditions in which a model chooses what to read.
 AGENTS = ("base_agent", "endpoint", "sft", "grpo", "grpo_best")
-CONDITION_ORDER = ("majority", "claim_only", "random", "exhaustive", *AGENTS)
+CONDITION_ORDER = ("majority", "zero_shot", "claim_only", "random", "exhaustive", *AGENTS)
+
+
+def is_policy(condition: str) -> bool:
+    """Whether it is a user's own, named as `file.py:function`."""
+    return ":" in condition
+
+
+def is_agent(condition: str) -> bool:
+    return condition in AGENTS or is_policy(condition)
+
+
+def predictions_file(directory: Path, condition: str) -> Path:
+    """In an evaluation's folder. A policy's name may hold a path, which is escaped."""
+    return directory / f"{urllib.parse.quote(condition, safe='').replace('%3A', '+')}.jsonl"
 
 
 def in_order(conditions: Iterable[str]) -> list[str]:
@@ -30,11 +45,15 @@ class Evaluated:
     metrics: dict[str, dict[str, Any]]  # By condition.
     analyses: dict[str, Any]
     stages: dict[str, str]  # Each trained step's folder.
+    # Each condition's predictions, if it was read from a folder.
+    logs: dict[str, Path] = dataclasses.field(default_factory=dict, compare=False)
 
     def write(self, directory: Path) -> None:
         """`metrics.json` has only conditions at its top level, so `summary.json` has the version."""
         files.write_json(directory / "metrics.json", self.metrics)
-        rest = {name: value for name, value in vars(self).items() if name != "metrics"}
+        rest = {
+            name: value for name, value in vars(self).items() if name not in ("metrics", "logs")
+        }
         files.write_json(directory / "summary.json", {"format": _FORMAT, **rest})
 
     @staticmethod
@@ -53,4 +72,6 @@ class Evaluated:
         version = summary.pop("format", None) if isinstance(summary, dict) else None
         files.check_format(version, _FORMAT, path)
         summary["stages"] = {step: str(workdir / at) for step, at in summary["stages"].items()}
-        return cls(**summary, metrics=files.read_json(path.with_name("metrics.json")))
+        metrics = files.read_json(path.with_name("metrics.json"))
+        logs = {name: predictions_file(path.parent, name) for name in metrics}
+        return cls(**summary, metrics=metrics, logs=logs)

@@ -151,6 +151,10 @@ class EvidenceStore:
     def ids(self, name: str) -> list[str]:
         return [claim.id for claim in self._read_claims(name)]
 
+    def claims(self, name: str) -> dict[str, str]:
+        """By id. No video is read."""
+        return {claim.id: claim.claim for claim in self._read_claims(name)}
+
     def missing(self, name: str) -> int:
         """How many of a split's examples have no record, their video having failed."""
         return self._missing.get(name, 0)

@@ -60,8 +60,12 @@ def score_tokens(
     kernel: Kernel,
     dropout_seeds: UInt32[Array, " B"] | None = None,
     keep: str = "inputs",
+    entropy_gradient: bool = False,
 ) -> Scores:
-    """The log-probability of each generated token given those before it."""
+    """The log-probability of each generated token given those before it.
+
+    The entropy's gradient costs passes over the vocabulary, so it is stopped unless asked for.
+    """
     hidden, _ = decoder(inputs, adapters, kernel, dropout_seeds=dropout_seeds, keep=keep)
     rows, length = generated.shape
     size = head_chunk(length)
@@ -74,7 +78,9 @@ def score_tokens(
     def head(hidden: Array, targets: Array) -> Array:
         logp = jax.nn.log_softmax(sampling_logits(decoder, hidden, allowed_tokens, temperature))
         chosen = jnp.where(jnp.arange(logp.shape[-1]) == targets[..., None], logp, 0).sum(-1)
-        return jnp.stack([chosen, jax.lax.stop_gradient(-(jnp.exp(logp) * logp).sum(-1))], axis=-1)
+        entropy = -(jnp.exp(logp) * logp).sum(-1)
+        entropy = entropy if entropy_gradient else jax.lax.stop_gradient(entropy)
+        return jnp.stack([chosen, entropy], axis=-1)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def chunk(scanned: tuple[Array, Array, Array]) -> Array:

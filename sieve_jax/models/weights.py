@@ -103,6 +103,8 @@ def write_checkpoint(folder: Path, source: Path, spec: ModelSpec, decoder: Decod
     tensors: dict[str, np.ndarray] = {}
     for path in weight_files(source):
         tensors |= safetensors.numpy.load_file(path)
+    if spec.decoder.tied:
+        tensors.pop("lm_head.weight", None)
     _save(folder, tensors | _tensors(spec, named_leaves({"decoder": decoder})))
 
 

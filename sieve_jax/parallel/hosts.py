@@ -1,8 +1,9 @@
 """Several processes on one mesh: who takes which items, and how they pool small results."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -12,7 +13,10 @@ from tqdm import tqdm
 
 from sieve_jax.errors import AlreadyReported, UserError
 
-__all__ = ["gather", "gather_shares", "is_lead", "map_shared", "on_lead", "progress", "share"]
+__all__ = [
+    "failing_together", "gather", "gather_shares", "is_lead", "map_shared", "on_lead", "progress",
+    "share",
+]  # fmt: skip
 
 _Item = TypeVar("_Item")
 
@@ -58,11 +62,23 @@ def map_shared(
     """Has each process work through its share, a chunk at a time, and pools the results."""
     results: list[Any] = []
     mine = share(items)
-    with progress(name, len(mine)) as bar:
+    with failing_together(), progress(name, len(mine)) as bar:
         for start in range(0, len(mine), chunk):
             results += work(mine[start : start + chunk])
             bar.update(len(results) - start)
     return gather_shares(results)
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """Around work that each process does alone: a user's mistake on one stops them all."""
+    try:
+        yield
+    except UserError:
+        gather(True)
+        raise
+    if any(gather(False)):
+        raise AlreadyReported
 
 
 def on_lead(work: Callable[[], object]) -> None:

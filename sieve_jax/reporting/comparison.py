@@ -1,10 +1,12 @@
 """Sorts evaluated runs into experiments: those that differ in nothing but their seed."""
 
 import dataclasses
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sieve_jax.configs.load import old_behaviour
 from sieve_jax.configs.variants import FULL, NAMED, short_name
 from sieve_jax.evaluation.stored import Evaluated
 from sieve_jax.reporting import paper
@@ -61,13 +63,13 @@ def experiments(entries: Sequence[Entry]) -> list[Experiment]:
     """In order of first mention. A seed that is given twice counts once."""
     found: dict[tuple[str, str, str], Experiment] = {}
     for dataset in dict.fromkeys(entry.evaluated.dataset for entry in entries):
-        peers = [entry for entry in entries if entry.evaluated.dataset == dataset]
+        peers = [_filled(entry) for entry in entries if entry.evaluated.dataset == dataset]
         varying = _varying(peers)
         first_with: dict[str, Path] = {}
         for entry in peers:
             settings = entry.evaluated.settings
             own = [name for name in varying if name in settings and name not in entry.fields]
-            detail = " ".join(f"{short_name(name)}={settings[name]}" for name in own)
+            detail = " ".join(f"{short_name(name)}={_short(name, settings[name])}" for name in own)
             first_with.setdefault(detail, entry.workdir)
             if len(own) > _MOST_FIELDS_IN_A_LABEL:
                 detail = f"(as {first_with[detail]})"
@@ -83,6 +85,15 @@ def principal(found: Sequence[Experiment]) -> list[Experiment]:
     return [each for each in found if each.variant == FULL or each.dataset not in with_full]
 
 
+def _filled(entry: Entry) -> Entry:
+    """With the old value of each setting of the method that is newer than the run."""
+    own = entry.evaluated.settings
+    has = {name.partition(".")[0] for name in own} & {"protocol", "reward", "grpo"}
+    has |= {"prompts"} if "protocol" in has else set()
+    old = {k: v for k, v in old_behaviour().items() if k.partition(".")[0] in has}
+    return entry._replace(evaluated=dataclasses.replace(entry.evaluated, settings=old | own))
+
+
 def _varying(entries: Sequence[Entry]) -> list[str]:
     values: dict[str, set[str]] = {}
     for entry in entries:
@@ -92,9 +103,18 @@ def _varying(entries: Sequence[Entry]) -> list[str]:
     return [name for name, distinct in values.items() if len(distinct) > 1]
 
 
+def _short(name: str, value: Any) -> Any:
+    return f"#{zlib.crc32(value.encode()):08x}" if name.startswith("prompts.") else value
+
+
 def _joined(first: Evaluated | None, second: Evaluated) -> Evaluated:
     if first is None:
         return second
     same_agent = first.analyses["agent"] == second.analyses["agent"]
     analyses = (second.analyses if same_agent else {}) | first.analyses
-    return dataclasses.replace(first, metrics=second.metrics | first.metrics, analyses=analyses)
+    return dataclasses.replace(
+        first,
+        metrics=second.metrics | first.metrics,
+        analyses=analyses,
+        logs=second.logs | first.logs,
+    )

@@ -24,12 +24,14 @@ Curves = Mapping[str, Sequence[Mapping[str, float]]]  # A run's logged rows, by 
 _TRAINING = [
     ("sft_agent", "loss", "agent SFT: loss"),
     ("sft_verifier", "loss", "verifier SFT: loss"),
-    ("grpo", "reward", "GRPO: reward"),
+    ("grpo", "paper_reward", "GRPO: the paper's reward"),
     ("grpo", "accuracy", "GRPO: accuracy"),
     ("grpo", "reads", "GRPO: reads"),
     ("grpo", "visual_reads", "GRPO: visual reads"),
     ("grpo", "kept_groups", "GRPO: groups kept"),
-    ("grpo", "val_mean_reward", "validation: reward"),
+    ("grpo", "entropy", "GRPO: entropy"),
+    ("grpo", "invalid_rate", "GRPO: invalid replies"),
+    ("grpo", "val_accuracy", "validation: accuracy"),
 ]
 _PAPERS: dict[str, Any] = {"marker": "D", "linestyle": "none", "mfc": "white", "zorder": 3}
 
@@ -88,9 +90,9 @@ def channels_figure(found: Sequence[Experiment]) -> Figure | None:
 
 def training_figure(curves: Mapping[str, Sequence[Curves]]) -> Figure | None:
     """`curves` has each experiment's seeds, by its name."""
-    figure = Figure((12, 5.6), layout="constrained")
+    figure = Figure((14, 5.6), layout="constrained")
     drawn = []
-    for axes, (step, key, title) in zip(figure.subplots(2, 4).flat, _TRAINING, strict=True):
+    for axes, (step, key, title) in zip(figure.subplots(2, 5).flat, _TRAINING, strict=True):
         for number, (name, runs) in enumerate(curves.items()):
             seeds = [{r["step"]: r[key] for r in run.get(step, ()) if key in r} for run in runs]
             _line(axes, seeds, name, f"C{number}")

@@ -1,10 +1,13 @@
 """The tables of a report: the paper's, over seeds, and each seed's uncertainty."""
 
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from sieve_jax.agent.results import Result, read_results
 from sieve_jax.configs.variants import FULL, NAMED
-from sieve_jax.evaluation.stored import in_order
+from sieve_jax.evaluation.stored import Evaluated, in_order, is_policy
+from sieve_jax.evaluation.uncertainty import paired_test
 from sieve_jax.reporting import paper, tables
 from sieve_jax.reporting.comparison import Experiment, principal
 from sieve_jax.reporting.formats import Spread, Table
@@ -28,6 +31,10 @@ _TRANSFER = "accuracy fake_precision fake_recall fake_f1 mean_reads"
 _ABLATION = "accuracy macro_f1 real_recall fake_recall mean_reads mean_visual_reads"
 _REWARDS = ("outcome_only", "no_coverage", "no_penalties")
 _COMPONENTS = ("no_filter", "no_notes")
+_PAIRED = (
+    "Wins and losses are the examples that only one of the two gets right. p is McNemar's exact "
+    "test, two-sided, and not corrected for the number of comparisons."
+)
 
 _Row = tuple[Experiment, str]  # With a condition.
 
@@ -55,8 +62,14 @@ def seed_tables(found: Sequence[Experiment]) -> list[Table]:
 
 
 def uncertainty_tables(found: Sequence[Experiment]) -> list[Table]:
-    """A row a seed, for the full method."""
+    """A row a seed: for the full method, and for each variant against it."""
     made = [
+        _table(
+            "variants",
+            "Each variant minus full, in points, with 95% bootstrap intervals",
+            list(_variant_rows(found)),
+            _PAIRED,
+        ),
         _by_seed(
             "intervals",
             "95% bootstrap intervals, and how episodes ended",
@@ -69,8 +82,7 @@ def uncertainty_tables(found: Sequence[Experiment]) -> list[Table]:
             "Paired comparisons, in points, with 95% bootstrap intervals",
             tables.paired_rows,
             found,
-            "Wins and losses are the examples that only one of the two gets right. p is McNemar's "
-            "exact test, two-sided, and not corrected for the number of comparisons.",
+            _PAIRED,
         ),
         _by_seed(
             "shortcut",
@@ -94,7 +106,10 @@ def _ablation(
     for dataset in dict.fromkeys(each.dataset for each in found if each.variant in variants):
         peers = [each for each in found if each.dataset == dataset]
         full = [each for each in peers if each.variant == FULL]
-        rows += [(each, condition) for each in full for condition in baselines]
+        policies = in_order(
+            n for e in full for r in e.runs.values() for n in r.metrics if is_policy(n)
+        )
+        rows += [(each, condition) for each in full for condition in (*policies, *baselines)]
         rows += [
             (e, "grpo") for variant in (*variants, FULL) for e in peers if e.variant == variant
         ]
@@ -159,7 +174,7 @@ def _by_seed(
     found: Sequence[Experiment],
     note: str,
 ) -> Table:
-    shown = principal(found)
+    shown = found if name == "intervals" else principal(found)
     labelled = any(each.label != FULL for each in shown)
     rows = [
         {"dataset": each.dataset_name, "variant": each.label if labelled else None, "seed": seed}
@@ -167,7 +182,33 @@ def _by_seed(
         for each in shown
         for seed, run in each.runs.items()
         for row in rows_of(run.metrics)
+        if each in principal(found) or row["condition"] == "grpo"
     ]
+    return _table(name, title, rows, note)
+
+
+def _variant_rows(found: Sequence[Experiment]) -> Iterator[dict[str, Any]]:
+    """Each seed's agent against that seed's full one, and each of the user's policies too."""
+    for each in found:
+        fulls = [e for e in found if (e.dataset, e.variant) == (each.dataset, FULL)]
+        alike = [e for e in fulls if e.detail == each.detail and e is not each]
+        for full, (seed, run) in itertools.product((alike or fulls)[:1], each.runs.items()):
+            theirs = _predictions(full.runs.get(seed), "grpo")
+            own = [*filter(is_policy, run.metrics)] + ["grpo"] * (full is not each)
+            for name in own if theirs else ():
+                ours = _predictions(run, name)
+                if [r.id for r in ours] == [r.id for r in theirs]:
+                    comparison = f"{each.label if name == 'grpo' else name} minus {full.label}"
+                    row = tables.paired_row(comparison, paired_test(ours, theirs))
+                    yield {"dataset": each.dataset_name, "seed": seed} | row
+
+
+def _predictions(run: Evaluated | None, condition: str) -> list[Result]:
+    path = run.logs.get(condition) if run else None
+    return read_results(path) if path and path.exists() else []
+
+
+def _table(name: str, title: str, rows: list[dict[str, Any]], note: str) -> Table:
     forms = {int: "d", float: ".2f"}
     columns = {
         heading: ".2g" if heading == "p" else forms.get(type(value), "")

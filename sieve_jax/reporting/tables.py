@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from sieve_jax.evaluation.stored import AGENTS, in_order
+from sieve_jax.evaluation.stored import in_order, is_agent
 from sieve_jax.reporting.formats import Table
 
 __all__ = ["caveats", "results_table"]
@@ -73,7 +73,7 @@ def interval_rows(metrics: Metrics) -> Iterator[dict[str, Any]]:
             **_ranged("accuracy", m["accuracy"], *m["intervals"]["accuracy"]),
             **_ranged("macro F1", m["macro_f1"], *m["intervals"]["macro_f1"]),
             "unparsable": m["unparsable"],
-            "stop reasons": stops if name in AGENTS else None,
+            "stop reasons": stops if is_agent(name) else None,
         }
 
 
@@ -81,14 +81,18 @@ def paired_rows(metrics: Metrics) -> Iterator[dict[str, Any]]:
     """The most trained agent against every other condition."""
     agent = next((name for name in ("grpo", "sft") if name in metrics), None)
     for other, test in metrics[agent]["versus"].items() if agent else ():
-        yield {
-            "comparison": f"{agent} minus {other}",
-            **_ranged("accuracy", *test["accuracy_gain"].values()),
-            **_ranged("macro F1", *test["macro_f1_gain"].values()),
-            "wins": test["wins"],
-            "losses": test["losses"],
-            "p": test["p_value"],
-        }
+        yield paired_row(f"{agent} minus {other}", test)
+
+
+def paired_row(comparison: str, test: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "comparison": comparison,
+        **_ranged("accuracy", *test["accuracy_gain"].values()),
+        **_ranged("macro F1", *test["macro_f1_gain"].values()),
+        "wins": test["wins"],
+        "losses": test["losses"],
+        "p": test["p_value"],
+    }
 
 
 def shortcut_rows(metrics: Metrics) -> Iterator[dict[str, Any]]:

@@ -5,13 +5,21 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ml_collections import ConfigDict
+
 from sieve_jax.agent.results import Result
+from sieve_jax.errors import unknown
 from sieve_jax.evaluation import conditions
 from sieve_jax.evaluation.endpoint_agent import run_endpoint_agent
+from sieve_jax.evaluation.stored import is_policy
+from sieve_jax.evaluation.user_policy import run_policy
+from sieve_jax.evaluation.zero_shot import zero_shot_at_endpoint, zero_shot_locally
 from sieve_jax.evidence.records import Label
+from sieve_jax.runs import step_record
 from sieve_jax.runs.graph import EXHAUSTIVE
+from sieve_jax.runs.loader import SCRATCH
 
-__all__ = ["CONDITIONS"]
+__all__ = ["CONDITIONS", "condition"]
 
 
 class Condition(NamedTuple):
@@ -19,7 +27,36 @@ class Condition(NamedTuple):
     play: Callable[..., list[Result]]
     steps: tuple[str, ...] = ()  # The trained steps that it needs.
     follows_agent: bool = False  # It depends on what the most trained agent did.
-    calls_teacher: bool = False
+    # The section of a config whose model it asks, beside those of its steps.
+    asks: Callable[[ConfigDict], str] = lambda config: ""
+
+    def endpoint(self, config: ConfigDict) -> str:
+        """That section, if its model is at an endpoint."""
+        return role if (role := self.asks(config)) in ("teacher", "judge") else ""
+
+
+def condition(name: str) -> Condition:
+    """A row of the table or, for `file.py:function`, that of a user's policy."""
+    if is_policy(name):
+        return Condition(functools.partial(_policy, name), ("sft_verifier",))
+    if name not in CONDITIONS:
+        raise unknown("condition", name, CONDITIONS)
+    return CONDITIONS[name]
+
+
+def _policy(name: str, on: Any, *setting: Any) -> list[Result]:
+    return run_policy(name, on.model("sft_verifier"), *setting)
+
+
+def _zero_shot(on: Any, *setting: Any) -> list[Result]:
+    if on.run.config.eval.zero_shot != "verifier":
+        return zero_shot_at_endpoint(on.run.workdir / "calls", *setting)
+    # A model from scratch has no weights but those that its stage began with.
+    stage = on.folder("sft_verifier")
+    from_scratch = on.run.config.verifier.model == SCRATCH and step_record.is_done(stage)
+    return zero_shot_locally(
+        on.run.models.base("verifier", stage if from_scratch else None), *setting
+    )
 
 
 def _majority(on: Any, *setting: Any) -> list[Result]:
@@ -61,11 +98,12 @@ def _grpo(on: Any, *setting: Any, best: bool = False) -> list[Result]:
 _BOTH = "sft_verifier", "sft_agent"
 CONDITIONS = {
     "majority": Condition(_majority),
+    "zero_shot": Condition(_zero_shot, asks=lambda config: config.eval.zero_shot),
     "claim_only": Condition(_claim_only, ("sft_verifier",)),
     "random": Condition(_random, _BOTH, follows_agent=True),
     "exhaustive": Condition(_exhaustive, (EXHAUSTIVE,)),
     "base_agent": Condition(_base_agent, _BOTH),
-    "endpoint": Condition(_endpoint, ("sft_verifier",), calls_teacher=True),
+    "endpoint": Condition(_endpoint, ("sft_verifier",), asks=lambda config: "teacher"),
     "sft": Condition(_sft, _BOTH),
     "grpo": Condition(_grpo, (*_BOTH, "grpo")),
     "grpo_best": Condition(functools.partial(_grpo, best=True), (*_BOTH, "grpo")),

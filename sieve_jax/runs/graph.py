@@ -7,7 +7,6 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from sieve_jax.agent.results import term_digests
 from sieve_jax.configs.teaching import shaping_settings
 from sieve_jax.runs import step_record, steps
 from sieve_jax.stages.estimates import teacher_estimate
@@ -26,8 +25,8 @@ class Step:
     flag: str = ""  # The flag that borrows it from another run.
     # If it may cost money, what counts its calls. The section of its name says whom it calls.
     estimate: Callable[..., dict[str, Any]] | None = None
-    user_code: Callable[[ConfigDict], dict[str, str]] | None = None  # Digests of what it runs.
-    # A sweep's variant shares it unless these sections change, or its own settings. None: never.
+    user_code: Callable[[ConfigDict], dict[str, str]] | None = None  # Tries it, and gives digests.
+    # A sweep's variant shares it unless its own settings change, or these. None: it never does.
     shared_unless: str | None = None
     for_eval: bool = False  # Only `eval` asks for it.
 
@@ -37,32 +36,41 @@ class Step:
 
 
 EXHAUSTIVE = "exhaustive_verifier"
-_EPISODES = "seed env protocol"
-_VERIFIER = "seed protocol.context protocol.frame_pixels verifier sft_verifier"
+EPISODES = (
+    "seed env protocol prompts.agent prompts.channels prompts.memory prompts.compact prompts.notes"
+)
+_HINTS = "prompts.teacher prompts.hint_fake prompts.hint_real"
+_VERIFIER = (
+    "seed protocol.context protocol.frame_pixels prompts.verifier prompts.channels verifier "
+    "sft_verifier"
+)
 STEPS = {
     "teacher": Step(
         steps.teacher,
-        _EPISODES,
+        f"{EPISODES} {_HINTS}",
         flag="trajectories",
         estimate=teacher_estimate,
-        shared_unless="data prep teacher",
+        shared_unless=f"data prep teacher {_HINTS}",
     ),
     "sft_agent": Step(
         steps.sft_agent,
-        f"{_EPISODES} agent sft_agent",
+        f"{EPISODES} agent sft_agent",
         {"trajectories": ("teacher",)},
         base_model="agent",
         flag="agent",
-        shared_unless="data prep teacher",
+        shared_unless=f"data prep teacher {_HINTS}",
     ),
     "agent_rollouts": Step(
         steps.agent_rollouts,
-        f"{_EPISODES} eval.temperature eval.top_p sft_verifier.agent_rollouts",
+        f"{EPISODES} eval.temperature eval.top_p sft_verifier.agent_rollouts",
         {"agent": ("sft_agent",)},
         plays="agent",
     ),
     "judge": Step(
-        steps.judge, "", {"packages": ("teacher", "agent_rollouts")}, estimate=steps.judge_calls
+        steps.judge,
+        "prompts.judge prompts.channels",
+        {"packages": ("teacher", "agent_rollouts")},
+        estimate=steps.judge_calls,
     ),
     "sft_verifier": Step(
         steps.sft_verifier,
@@ -70,14 +78,14 @@ STEPS = {
         {"packages": ("judge",)},
         base_model="verifier",
         flag="verifier",
-        shared_unless="judge",
+        shared_unless="judge prompts.judge",
     ),
     "grpo": Step(
         steps.grpo,
-        f"{_EPISODES} agent.lora reward grpo",
+        f"{EPISODES} prompts.verifier agent.lora reward grpo",
         {"agent": ("sft_agent",), "verifier": ("sft_verifier",)},
         plays="agent verifier",
-        user_code=term_digests,
+        user_code=steps.grpo_code,
     ),
     EXHAUSTIVE: Step(
         steps.exhaustive_verifier, f"{_VERIFIER} env.images", base_model="verifier", for_eval=True

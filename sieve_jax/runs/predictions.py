@@ -2,34 +2,39 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from sieve_jax import files
+from absl import logging
+
+from sieve_jax import files, user_code
 from sieve_jax.agent import results
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.results import Result
 from sieve_jax.agent.verifier import verify
+from sieve_jax.configs.load import old_behaviour
 from sieve_jax.endpoints.endpoint import check_endpoint
 from sieve_jax.errors import UserError, unknown
 from sieve_jax.evaluation import analyses
+from sieve_jax.evaluation.stored import is_policy, predictions_file
+from sieve_jax.evaluation.user_policy import try_policy
 from sieve_jax.evidence.records import SPLITS, Label
 from sieve_jax.models.model import Model
 from sieve_jax.models.peft_format import is_peft_adapter
 from sieve_jax.parallel import hosts
 from sieve_jax.runs import step_record
 from sieve_jax.runs.borrowing import locate
-from sieve_jax.runs.conditions import CONDITIONS
-from sieve_jax.runs.graph import EXHAUSTIVE, STEPS, settings_for
-from sieve_jax.runs.loader import grew_from, require, require_same_agent
+from sieve_jax.runs.conditions import CONDITIONS, condition
+from sieve_jax.runs.graph import EPISODES, EXHAUSTIVE, STEPS, settings_for
+from sieve_jax.runs.loader import SCRATCH, grew_from, require, require_same_agent
 from sieve_jax.runs.run import Run
 from sieve_jax.training import checkpoints
 
 __all__ = ["Predictions", "checked_labels"]
 
 _FORMAT = 1
-_SETTINGS = "seed env protocol eval.temperature eval.top_p"
+_SETTINGS = f"{EPISODES} prompts.verifier eval.temperature eval.top_p"
 
 
 class Predictions:
@@ -55,11 +60,11 @@ class Predictions:
 
     def check(self, name: str) -> None:
         """Raises unless the condition has its models, trained under this protocol."""
-        if name not in CONDITIONS:
-            raise unknown("condition", name, CONDITIONS)
-        if CONDITIONS[name].calls_teacher:
-            check_endpoint("teacher", self.run.config.teacher)
-        for step in CONDITIONS[name].steps:
+        if role := condition(name).endpoint(self.run.config):
+            check_endpoint(role, self.run.config[role])
+        if is_policy(name):
+            try_policy(name, self.run.evidence.split(self.split), self.run.rules)
+        for step in condition(name).steps:
             folder = self.folder(step)
             if is_peft_adapter(folder) or (step == EXHAUSTIVE and not step_record.is_done(folder)):
                 continue
@@ -71,10 +76,23 @@ class Predictions:
                 )
             require(folder)
             wanted = settings_for(step, self.run.config)
-            protocol = {k: v for k, v in wanted.items() if k.startswith("protocol.")}
+            protocol = {k: v for k, v in wanted.items() if k.startswith(("protocol.", "prompts."))}
             step_record.refuse_changes(folder, protocol)
             if step == "grpo":
                 require_same_agent(self.folder("sft_agent"), folder)
+
+    def kept(self, also: Iterable[str] = ()) -> list[str]:
+        """The conditions whose predictions stand: the table's, earlier policies, and of `also`."""
+        earlier = self.directory / "metrics.json"
+        names = [*CONDITIONS, *(files.read_json(earlier) if earlier.exists() else ()), *also]
+        found = []
+        for name in dict.fromkeys(names):
+            try:
+                found += [name] if self.is_kept(name) else []
+            except UserError as error:
+                if is_policy(name):
+                    logging.warning("%s Name it again to have its row back.", error)
+        return found
 
     def is_kept(self, name: str, suffix: str = "") -> bool:
         return self._is_current(name + suffix, self._inputs(name))
@@ -89,7 +107,7 @@ class Predictions:
 
         def make(path: Path) -> None:
             examples, config = self.run.evidence.split(self.split), self.run.config
-            played = CONDITIONS[name].play(self, examples, rules, config)
+            played = condition(name).play(self, examples, rules, config)
             hosts.on_lead(lambda: results.write_results(path, played))
 
         return results.read_results(self._kept(file, self._inputs(name), make))
@@ -118,7 +136,8 @@ class Predictions:
         path, record = self._paths(file)
         stored = files.read_json(record) if path.exists() and record.exists() else {}
         checksum = stored.pop("checksum", None)
-        return all(hosts.gather(stored == inputs and self._is_whole(path, checksum)))
+        newer = {k: v for k, v in old_behaviour().items() if stored and k in inputs}
+        return all(hosts.gather(newer | stored == inputs and self._is_whole(path, checksum)))
 
     def _is_whole(self, path: Path, checksum: str | None) -> bool:
         if checksum:
@@ -127,21 +146,24 @@ class Predictions:
         return path.read_bytes().count(b"\n") == len(self.run.evidence.split(self.split))
 
     def _paths(self, file: str) -> tuple[Path, Path]:
-        return self.directory / f"{file}.jsonl", self.directory / "inputs" / f"{file}.json"
+        path = predictions_file(self.directory, file)
+        return path, self.directory / "inputs" / f"{path.stem}.json"
 
     def _inputs(self, name: str) -> dict[str, Any]:
-        row = CONDITIONS[name]
-        steps = [*row.steps, *(CONDITIONS[self.agent].steps if row.follows_agent else ())]
+        row = condition(name)
+        steps = [*row.steps, *(condition(self.agent).steps if row.follows_agent else ())]
         folders = {step: self.folder(step) for step in steps}
         # An adapter's folder does not say which base model it is put on.
         more = " agent verifier" if any(map(is_peft_adapter, folders.values())) else ""
-        more += (
-            " teacher.model teacher.reasoning_effort teacher.reply_tokens teacher.extra_body"
-            * row.calls_teacher
-        )
+        if role := row.asks(self.run.config):
+            shaping = "model", "dtype", "reasoning_effort", "reply_tokens", "extra_body"
+            if role == "verifier" and self.run.config.verifier.model == SCRATCH:
+                folders["sft_verifier"] = self.folder("sft_verifier")
+            more += "".join(f" {role}.{field}" for field in shaping)
         return {
             "format": _FORMAT,
             "evidence": self.run.evidence.fingerprint,
+            **({"policy": user_code.digest(name, "policy")} if is_policy(name) else {}),
             **{step: _state_of(step_record.finished(folder)) for step, folder in folders.items()},
             **step_record.select(self.run.config, _SETTINGS + more),
         }

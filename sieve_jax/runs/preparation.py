@@ -12,7 +12,7 @@ from typing import Any
 from absl import logging
 from ml_collections import ConfigDict
 
-from sieve_jax import files
+from sieve_jax.configs.load import hand_over
 from sieve_jax.errors import SOME_FAILED, AlreadyReported, UserError
 
 __all__ = ["examine_data", "prepare"]
@@ -45,5 +45,4 @@ def examine_data(config: ConfigDict, request: dict[str, Any]) -> dict[str, Any]:
 @contextlib.contextmanager
 def _config_file(config: ConfigDict) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
-        files.write_json(path := Path(folder, "config.json"), config.to_dict())
-        yield path
+        yield hand_over(config, Path(folder))

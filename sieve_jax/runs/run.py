@@ -67,10 +67,15 @@ class Run:
         """
         if "evidence" in self.borrowed:
             return False
-        stands = (
-            EvidenceStore.exists(at := self.folder("evidence")) and not EvidenceStore(at).generated
-        )
-        return bool(self.sources.data_flags()) or not stands
+        return bool(self.sources.data_flags()) or not self._has_real_records()
+
+    def _has_real_records(self) -> bool:
+        at = self.folder("evidence")
+        return EvidenceStore.exists(at) and not EvidenceStore(at).generated
+
+    def _as_stored(self) -> EvidenceStore:
+        """An estimate must not set off hours of preparation."""
+        return EvidenceStore(self.folder("evidence")) if self._has_real_records() else self.evidence
 
     def make(self, step: str, limit: int | None = None) -> Path:
         """Finishes `step` after all that it needs, and gives its folder.
@@ -97,7 +102,7 @@ class Run:
         found = {}
         for step in steps:
             if (estimate := STEPS[step].estimate) and self.config[step].kind == "endpoint":
-                training = TypicalSet(unprepared) if unprepared else TrainingSet(self.evidence)
+                training = TypicalSet(unprepared) if unprepared else TrainingSet(self._as_stored())
                 offered = self._arguments(step, limit if step == steps[-1] else None, training)
                 journal = Journal(offered["calls"])
                 found[step] = {name: self.config[step][name] for name in ("model", "base_url")}

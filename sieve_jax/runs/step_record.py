@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from sieve_jax import files
 from sieve_jax.configs.load import flatten, old_behaviour
+from sieve_jax.configs.prompts import SELECTOR
 from sieve_jax.errors import UserError
 from sieve_jax.models.peft_format import is_peft_adapter
 from sieve_jax.stages.trajectories import FILE
@@ -33,6 +34,7 @@ def select(config: ConfigDict, names: str) -> dict[str, Any]:
     """The settings under each of the space-separated `names`, as JSON stores them."""
     prefixes = tuple(f"{name}." for name in names.split())
     chosen = {k: v for k, v in flatten(config).items() if f"{k}.".startswith(prefixes)}
+    chosen.pop(SELECTOR, None)  # Steps depend on the texts, whatever file they came from.
     return json.loads(json.dumps(chosen))
 
 
@@ -74,7 +76,9 @@ def changes(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]
     """A line for each of a step's `settings` that it was made with another value of."""
     then = json.loads(json.dumps(old_behaviour())) | dict(stored)
     return [
-        f"  {name}: {then[name]!r} there, {value!r} now"
+        f"  {name}: another text there"
+        if name.startswith("prompts.")
+        else f"  {name}: {then[name]!r} there, {value!r} now"
         for name, value in settings.items()
         if then.get(name, value) != value
     ]

@@ -17,8 +17,12 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from sieve_jax import user_code
+from sieve_jax.agent.algorithm import algorithm_of
 from sieve_jax.agent.model_policy import play_model
 from sieve_jax.agent.protocol import Rules
+from sieve_jax.agent.results import term_digests
+from sieve_jax.agent.reward_terms import try_term
 from sieve_jax.agent.transcript import Transcript
 from sieve_jax.agent.verifier import Case, labelled_transcript
 from sieve_jax.errors import UserError
@@ -47,7 +51,7 @@ from sieve_jax.stages.trajectories import (
     write_trajectories,
 )
 
-__all__: list[str] = []
+__all__ = ["grpo_code"]
 
 
 def teacher(
@@ -144,6 +148,17 @@ def grpo(
         models.after_sft("verifier", sft_verifier),
     )
     train_grpo(agent, verifier, training, evidence.split("val"), config, folder)
+
+
+def grpo_code(config: ConfigDict) -> dict[str, str]:
+    """Tries the user's terms and algorithm on made-up numbers, and gives a digest of each."""
+    digests, algorithm = term_digests(config), config.grpo.algorithm
+    for name in digests:
+        try_term(name)
+    algorithm_of(config.grpo)
+    return digests | (
+        {algorithm: user_code.digest(algorithm, "algorithm")} if ":" in algorithm else {}
+    )
 
 
 def _trajectories(*folders: Path) -> list[Trajectory]:

@@ -49,13 +49,13 @@ class Trained:
             stored = old_behaviour() | own
             for name, value in settings_for(step, self._config).items() if own else ():
                 if (
-                    name.startswith("protocol.")
+                    name.startswith(("protocol.", "prompts."))
                     and name not in _MAY_DIFFER
                     and stored[name] != value
                 ):
                     raise UserError(
-                        f"{self._folders[step]} was trained with config.{name}={stored[name]}, "
-                        f"and this config has {value}. Leave out --config to use the run's own."
+                        f"{self._folders[step]} was trained with config.{name}={stored[name]!s:.60}, "
+                        f"and this config has {value!s:.60}. Leave out --config to use the run's own."
                     )
 
     def warnings(self, roles: tuple[str, ...] = _ROLES) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from sieve_jax.runs import step_record
 from sieve_jax.runs.graph import STEPS, settings_for
 from sieve_jax.runs.run import Run
 from sieve_jax.runs.sources import Sources
+from sieve_jax.runs.steps import grpo_code
 
 __all__ = ["changed_settings", "open_variant"]
 
@@ -18,7 +19,7 @@ __all__ = ["changed_settings", "open_variant"]
 def open_variant(base: Run, config: ConfigDict, workdir: Path, data: Sources) -> Run:
     """The run of `config`. `data` has the videos, in case it needs evidence of its own."""
     changed = changed_settings(base.config, config)
-    sections = {name.partition(".")[0] for name in changed}
+    sections = changed | {name.partition(".")[0] for name in changed}
 
     def is_shared(step: str) -> bool:
         row, folder = STEPS[step], base.folder(step)
@@ -50,4 +51,5 @@ def changed_settings(before: ConfigDict, after: ConfigDict) -> set[str]:
 def _trained_with(folder: Path, config: ConfigDict) -> bool:
     if not step_record.is_done(folder):
         return False
-    return not step_record.changes(step_record.settings_of(folder), settings_for("grpo", config))
+    wanted = settings_for("grpo", config) | {f"input.{k}": v for k, v in grpo_code(config).items()}
+    return not step_record.changes(step_record.settings_of(folder), wanted)

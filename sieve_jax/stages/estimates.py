@@ -34,7 +34,7 @@ class TypicalSet:
             0.0, 3.0, frame, (text, text, Cell(frames=(frame,) * 3), Cell(frames=(frame,) * 2))
         )
         self.examples = [
-            Example("", "word " * 30, Label.FAKE, "train", Evidence((slot,) * 10))
+            Example("typical", "word " * 30, Label.FAKE, "train", Evidence((slot,) * 10))
         ] * count
 
     def __len__(self) -> int:

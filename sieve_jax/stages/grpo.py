@@ -34,8 +34,9 @@ def train_grpo(
     learner, runtime = grpo_learner(agent, config), config.runtime
 
     def validate(done: int, progress: dict[str, Any]) -> dict[str, float]:
-        found = run_agent(learner.model, verifier, validation, Rules.from_config(config), config)
-        summary = summarise(found, reward_of(config))
+        rules, reward = Rules.from_config(config), reward_of(config)
+        found = run_agent(learner.model, verifier, validation, rules, config, reward)
+        summary = summarise(found, reward)
         if summary["mean_reward"] > progress.get("best_reward", -float("inf")):
             progress["best_reward"] = summary["mean_reward"]
             checkpoints.save(directory / "best", done, progress, trained=learner.trained)

@@ -1,9 +1,8 @@
 """One step of stage 4: roll out, verify, score, filter, update."""
 
 import dataclasses
-import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,15 +13,18 @@ from ml_collections import ConfigDict
 
 from sieve_jax import grpo
 from sieve_jax.agent import results
+from sieve_jax.agent.algorithm import algorithm_of, rank
 from sieve_jax.agent.episode import Episode
 from sieve_jax.agent.model_policy import play_model
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.results import Result
 from sieve_jax.agent.transcript import Transcript
+from sieve_jax.algorithms import Algorithm
 from sieve_jax.models.lora import Adapters
 from sieve_jax.models.model import Model
 from sieve_jax.models.scoring import Scores
 from sieve_jax.parallel import hosts
+from sieve_jax.reward import RewardWeights
 from sieve_jax.stages.trajectories import TrainingSet
 from sieve_jax.training import loop
 from sieve_jax.training.batches import Batch, Row
@@ -36,27 +38,49 @@ _STREAM = 3  # Keeps these rollouts' randomness apart from other stages'.
 class Objective(NamedTuple):
     clip: grpo.ClipRange
     kl_weight: float
+    entropy_weight: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loss:
+    token_loss: Callable[..., Array]
+    entropy_gradient: bool
+
+    def __call__(self, scores: Scores, row: Batch, objective: Objective) -> dict[str, Array]:
+        """One rollout's loss. Without stored old log-probs, the new ones stand in for them."""
+        logp, mask, extras = scores.logp, row.generated, row.extras
+        fixed, first = jax.lax.stop_gradient(logp), mask.argmax()
+        old, reference = (
+            jnp.where(extras[f"has_{n}"], extras[n], fixed) for n in ("old", "reference")
+        )
+        advantage = extras["advantage"][first]
+
+        def policy_loss(logp: Array) -> Array:
+            losses = self.token_loss(
+                grpo.log_ratio(logp, old, mask), advantage, mask, objective.clip
+            )
+            return grpo.token_mean(losses, mask)
+
+        kl, entropy = grpo.kl_penalty(logp, reference, mask), grpo.token_mean(scores.entropy, mask)
+        loss = policy_loss(logp) + objective.kl_weight * kl - objective.entropy_weight * entropy
+        clipped = (jax.grad(policy_loss)(fixed) == 0) & (advantage != 0)
+        return {
+            "loss": loss * (extras["scale"][first] if "scale" in extras else 1),
+            "kl": kl,
+            "clip_fraction": grpo.token_mean(clipped, mask),
+            "entropy": entropy,
+            "sampler_gap": grpo.token_mean(jnp.abs(old - extras["sampled"]), mask),
+        }
 
 
 def grpo_loss(scores: Scores, row: Batch, objective: Objective) -> dict[str, Array]:
-    """One rollout's loss. Without stored old log-probs, the new ones stand in for them."""
-    logp, mask, extras = scores.logp, row.generated, row.extras
-    fixed = jax.lax.stop_gradient(logp)
-    old, reference = (jnp.where(extras[f"has_{n}"], extras[n], fixed) for n in ("old", "reference"))
-    advantage = extras["advantage"][mask.argmax()]
-    kl = grpo.kl_penalty(logp, reference, mask)
-    return {
-        "loss": grpo.policy_loss(logp, old, advantage, mask, objective.clip)
-        + objective.kl_weight * kl,
-        "kl": kl,
-        "clip_fraction": grpo.clip_fraction(logp, old, advantage, mask, objective.clip),
-        "entropy": grpo.token_mean(scores.entropy, mask),
-        "sampler_gap": grpo.token_mean(jnp.abs(old - extras["sampled"]), mask),
-    }
+    """The paper's loss of one rollout."""
+    return _Loss(Algorithm().token_loss, False)(scores, row, objective)
 
 
 def grpo_learner(agent: Model, config: ConfigDict) -> Learner:
-    return Learner(agent, "adapters", grpo_loss, config.grpo.batch, config.grpo.temperature)
+    loss = _Loss(algorithm_of(config.grpo).token_loss, bool(config.grpo.entropy_weight))
+    return Learner(agent, "adapters", loss, config.grpo.batch, config.grpo.temperature)
 
 
 def grpo_step(
@@ -79,33 +103,41 @@ def grpo_step(
     clock.append(time.monotonic())
 
     episodes = [episode for group in groups for episode in group]
-    mine = results.judge_episodes(episodes, verifier, rules)
+    with hosts.failing_together():
+        mine = results.judge_episodes(
+            episodes, verifier, rules, reward := results.reward_of(config)
+        )
     judged = results.gather_results(
         [mine[start : start + size] for start in range(0, len(mine), size)]
     )
-    scored = results.score(judged, results.reward_of(config))
-    by_group = (x.reshape(count, size) for x in (scored.reward, scored.correct, scored.coverage))
-    keep, advantages = jax.device_get(
-        _rank(*by_group, grpo.FilterThresholds(**settings.thresholds))
-    )
-    keep = keep | (not settings.filter)
+    scored, (parts, terms) = results.score(judged, reward), results.explain(judged, config)
+    keep, advantages = rank(scored, settings)
+    judged = [
+        dataclasses.replace(
+            result, step=number + 1, group=i // size, reward=float(scored.reward[i]),
+            reward_parts=parts[i], advantage=float(advantages[i]), kept=bool(keep[i]),
+        )
+        for i, result in enumerate(judged)
+    ]  # fmt: skip
     clock.append(time.monotonic())
 
     rollouts = [place * size + i for place in places for i in range(size)]
-    kept = [i for i, result in enumerate(judged) if keep[i // size] and result.tokens]
+    kept = [i for i, result in enumerate(judged) if keep[i] and result.tokens]
     rows = {
-        i: rollout_row(episode.transcript, episode.seed, advantages.flat[i])
+        i: rollout_row(episode.transcript, episode.seed, advantages[i])
         for i, episode in zip(rollouts, episodes, strict=True)
         if i in kept and episode.transcript
     }
     shuffled = np.random.default_rng([config.seed, number]).permutation(kept).tolist()
-    metrics = update(learner, rows, shuffled, reference, settings)
+    most_tokens = rules.limits.reads * rules.reply_tokens
+    metrics = update(learner, rows, shuffled, reference, settings, most_tokens)
     clock.append(time.monotonic())
 
     seconds = np.diff(clock)
     metrics |= {
         f"seconds_{n}": s for n, s in zip(("rollout", "verify", "update"), seconds, strict=True)
     }
+    metrics |= {f"term/{name}": values.mean() for name, values in terms.items()}
     metrics["kept_groups"] = keep.mean()
     metrics["tokens_per_second"] = sum(result.tokens for result in judged) / seconds[0]
     return judged, {k: float(v) for k, v in (_describe(judged, scored) | metrics).items()}
@@ -117,8 +149,12 @@ def update(
     kept: Sequence[int],
     reference: Adapters,
     settings: ConfigDict,
+    most_tokens: int = 24 * 128,
 ) -> dict[str, float]:
-    """One pass over the rollouts numbered in `kept`. `rows` has this process's, by number."""
+    """One pass over the rollouts numbered in `kept`. `rows` has this process's, by number.
+
+    `most_tokens` is the most that a rollout may generate.
+    """
     batches = [
         kept[start : start + settings.batch] for start in range(0, len(kept), settings.batch)
     ]
@@ -130,11 +166,24 @@ def update(
         ):
             row.extras.update({name: logps, f"has_{name}": 1})
 
-    objective = Objective(grpo.ClipRange(**settings.clip), settings.kl_weight)
+    algorithm = algorithm_of(settings)
+    clip = algorithm.clip or grpo.ClipRange(**settings.clip)
+    objective = Objective(clip, settings.kl_weight, settings.entropy_weight)
+    own = [[i, len(row.transcript.generated)] for i, row in rows.items()]
+    tokens = {i: count for each in hosts.gather(own) for i, count in each}
     optimiser = Optimiser(settings.learning_rate, settings.weight_decay, settings.max_grad_norm)
     found = []
     for batch in batches:
-        mine = [dataclasses.replace(rows[i], weight=1 / len(batch)) for i in batch if i in rows]
+        # Weights come from the whole batch, so no split of it changes them. They scale the loss
+        # alone, and the other terms stay means over rollouts.
+        weights = algorithm.weights(jnp.array([tokens[i] for i in batch], float), most_tokens)
+        mine = [
+            dataclasses.replace(
+                rows[i], weight=1 / len(batch), extras=rows[i].extras | {"scale": s}
+            )
+            for i, s in zip(batch, np.asarray(weights) / np.float32(1 / len(batch)), strict=True)
+            if i in rows
+        ]
         found.append(learner.update(mine, optimiser, objective))
     means = {
         name: np.mean([terms[name] for terms in found]) for name in (found[0] if found else ())
@@ -149,16 +198,11 @@ def rollout_row(transcript: Transcript, seed: tuple[int, ...], advantage: float)
     return Row(transcript, seed=seed, extras=extras | known)
 
 
-@jax.jit
-@functools.partial(jax.vmap, in_axes=(0, 0, 0, None))
-def _rank(rewards: Array, correct: Array, coverage: Array, thresholds: Any) -> tuple[Array, Array]:
-    return grpo.keep_group(rewards, correct, coverage, thresholds), grpo.advantages(rewards)
-
-
 def _describe(judged: Sequence[Result], scored: results.Scored) -> dict[str, Any]:
     stats, _ = results.stacked(judged)
     values = {
         "reward": scored.reward,
+        "paper_reward": results.score(judged, RewardWeights()).reward,
         "coverage": scored.coverage,
         **{f"penalty_{name}": cost for name, cost in scored.penalties._asdict().items()},
         "accuracy": [result.verdict == result.label for result in judged],

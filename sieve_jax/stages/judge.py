@@ -1,14 +1,14 @@
 """Stage 3's filter: which packages the verifier learns from."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 
 from ml_collections import ConfigDict
 
-from sieve_jax.agent import prompts
+from sieve_jax.agent.prompts import judge_prompt
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.rule_teacher import rule_judge
 from sieve_jax.agent.turns import named_cells, verifier_turn
+from sieve_jax.agent.verifier import FINDINGS, finding_in
 from sieve_jax.endpoints.endpoint import Answer, Endpoint
 from sieve_jax.endpoints.questions import Question
 from sieve_jax.evidence.records import Address, Example
@@ -22,14 +22,9 @@ from sieve_jax.stages.trajectories import TrainingSet, Trajectory
 __all__ = ["judge", "judge_for"]
 
 _Package = tuple[Example, Sequence[Address]]
-# For each package, what its evidence shows: one of `_FINDINGS`.
+# For each package, what its evidence shows: one of `FINDINGS`.
 Judge = Callable[[Sequence[_Package]], list[Answer]]
 
-_FINDINGS = ("fake", "real", "unknown")
-_FINDING = re.compile(
-    rf"^[\W_]*(?:(?:final )?(?:answer|verdict)[\W_]*)?({'|'.join(_FINDINGS)})[*_\"'` ]*(?:[.!。]|$)",
-    re.MULTILINE,
-)
 _PACKAGES_AT_ONCE = 256
 
 
@@ -82,10 +77,10 @@ def endpoint_judge(endpoint: Endpoint, rules: Rules, temperature: float) -> Judg
         answers = []
         for piece in endpoint.losses.pieces(packages):
             questions = [judge_question(*package, rules, temperature) for package in piece]
-            for future in [endpoint.ask(question, _finding) for question in questions]:
+            for future in [endpoint.ask(question, finding_in) for question in questions]:
                 text, failure = future.result()
                 endpoint.losses.add(failure, text)
-                answers.append(Answer(_finding(text), failure))
+                answers.append(Answer(finding_in(text), failure))
         return answers
 
     return decide
@@ -93,11 +88,11 @@ def endpoint_judge(endpoint: Endpoint, rules: Rules, temperature: float) -> Judg
 
 def local_judge(model: Model, rules: Rules, constrained: bool) -> Judge:
     """Greedy, in one forward pass. If `constrained`, the likeliest of the three findings counts."""
-    first_tokens = {model.chat.reply(finding.title())[0]: finding for finding in _FINDINGS}
+    first_tokens = {model.chat.reply(finding.title())[0]: finding for finding in FINDINGS}
     tokens, room = list(first_tokens), model.context(rules.context)
 
     def decide(packages: Sequence[_Package]) -> list[Answer]:
-        chats = [model.chat.opening(prompts.JUDGE, _turn(*p, rules)) for p in packages]
+        chats = [model.chat.opening(judge_prompt(rules), _turn(*p, rules)) for p in packages]
         fitting = [index for index, chat in enumerate(chats) if len(chat) < room]
         answers = [Answer("", "too_long")] * len(chats)
         results = next_token(model, [chats[index] for index in fitting], tokens)
@@ -113,16 +108,10 @@ def judge_question(
     example: Example, package: Sequence[Address], rules: Rules, temperature: float = 0.0
 ) -> Question:
     turn = _turn(example, package, rules)
-    return Question(example.id, prompts.JUDGE, [turn], temperature=temperature)
+    return Question(example.id, judge_prompt(rules), [turn], temperature=temperature)
 
 
 def _turn(example: Example, package: Sequence[Address], rules: Rules) -> Message:
     """All that the verifier would see of the package, under the judge's question."""
     *shown, _ = verifier_turn(example.claim, named_cells(example.evidence, package), rules)
     return [*shown, "\n</evidence>\nFake, Real or Unknown?"]
-
-
-def _finding(reply: str) -> str:
-    """The finding that opens a line as a sentence of its own; "" unless there is just one."""
-    found = set(_FINDING.findall("\n".join(reply.lower().splitlines())))
-    return found.pop() if len(found) == 1 else ""

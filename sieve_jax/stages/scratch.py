@@ -70,7 +70,13 @@ def _config(size: ConfigDict, tokenizer: Any) -> dict[str, Any]:
 def _fit_tokenizer(examples: Sequence[Example], rules: Rules) -> Any:
     episodes = [Episode(example, (index,)) for index, example in enumerate(examples)]
     play(episodes, rule_teacher(rules), rules)
-    phrases = {prompts.agent_prompt(rules), prompts.VERIFIER, "system\n", "user\n", "assistant\n"}
+    phrases = {
+        prompts.agent_prompt(rules),
+        prompts.verifier_prompt(rules),
+        "system\n",
+        "user\n",
+        "assistant\n",
+    }
     phrases |= {"Fake", "Real", *examples[0].evidence.channels}
     contents = [str(number) for number in range(100)]
     for episode in episodes:

@@ -32,6 +32,7 @@ from sieve_jax.training.batches import Batch, MicroBatch, Row, build, deal, is_s
 __all__ = ["Learner", "Optimiser", "join", "split"]
 
 # (one row's scores, that row of the batch, parameters) -> terms by name, among them "loss".
+# One that trains the entropy has a true attribute `entropy_gradient`.
 Loss = Callable[[Scores, Batch, Any], dict[str, Array]]
 
 
@@ -182,6 +183,7 @@ def accumulator(loss: Loss, kernel: Kernel, placement: tuple[Any, Any]) -> Any:
             scores = score_tokens(
                 decoder, adapters, batch.inputs, batch.generated, allowed_tokens, temperature, kernel,
                 batch.dropout_seed, activations_kept(decoder.spec, tokens, limit, size),
+                getattr(loss, "entropy_gradient", False),
             )  # fmt: skip
             terms = jax.vmap(loss, in_axes=(0, 0, None))(scores, batch, parameters)
             terms = {name: (batch.weight * value).sum() for name, value in terms.items()}

@@ -8,37 +8,49 @@ import functools
 import hashlib
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from absl import logging
 from ml_collections import ConfigDict
 
-from sieve_jax import files
-from sieve_jax.agent.results import Result, read_results, reward_of
+from sieve_jax import files, user_code
+from sieve_jax.agent.algorithm import algorithm_of
+from sieve_jax.agent.protocol import Rules
+from sieve_jax.agent.rebuild import rebuild
+from sieve_jax.agent.results import Result, with_python_terms
+from sieve_jax.agent.reward_terms import Reward
 from sieve_jax.configs.load import flatten, load_config, with_overrides
 from sieve_jax.configs.variants import FULL, Variant
+from sieve_jax.diagnostics.preflight import try_python_terms
+from sieve_jax.endpoints.endpoint import check_endpoint
 from sieve_jax.errors import UserError
 from sieve_jax.evaluation import rescoring
-from sieve_jax.evaluation.stored import Evaluated
+from sieve_jax.evaluation.stored import Evaluated, is_policy
+from sieve_jax.evaluation.user_policy import try_policy
+from sieve_jax.evidence.store import EvidenceStore
 from sieve_jax.models.peft_format import is_peft_adapter
 from sieve_jax.parallel import hosts
 from sieve_jax.reporting.rescored import write_rescored
 from sieve_jax.runs import step_record
 from sieve_jax.runs.borrowing import locate
+from sieve_jax.runs.conditions import condition
 from sieve_jax.runs.graph import STEPS, settings_for
 from sieve_jax.runs.loader import require
 from sieve_jax.runs.lock import locked
+from sieve_jax.runs.logs import config_of, logged_rollouts
 from sieve_jax.runs.predictions import checked_labels
 from sieve_jax.runs.run import Run
 from sieve_jax.runs.sources import Sources
+from sieve_jax.runs.steps import grpo_code
 from sieve_jax.runs.variant import changed_settings, open_variant
+from sieve_jax.stages.trajectories import TrainingSet
 from sieve_jax.workflows.eval import PAPER_CONDITIONS, evaluate
 from sieve_jax.workflows.report import VARIANT_FILE, VARIANT_FORMAT, report
 from sieve_jax.workflows.train import check_ready, steps_ahead
 
-__all__ = ["Sweep", "parse_seeds", "rescore_runs"]
+__all__ = ["Sweep", "parse_seeds", "rescore_runs", "sweep"]
 
 _MOST_RUNS = 1000
 _BASELINES = tuple(name for name in PAPER_CONDITIONS if name != "exhaustive")
@@ -55,29 +67,52 @@ def rescore_runs(
 ) -> tuple[dict[str, Any], str]:
     """Scores the runs' pooled logs under each variant. Gives the table as JSON and as text."""
     scorings = rescoring.scorings(config, variants)
-    logged, group = _read_logs(runs)
-    summary = rescoring.rescore(rescoring.grouped(logged, group), scorings)
+    logged, group = _read_logs(runs, scorings.reward)
+    rollouts = rescoring.grouped(logged, group)
+    summary = rescoring.rescore(rollouts, scorings, algorithm_of(config.grpo))
     return write_rescored(summary, variants, config, len(logged), out)
 
 
-def _read_logs(runs: Sequence[Path]) -> tuple[list[Result], int]:
+def _read_logs(runs: Sequence[Path], reward: Reward) -> tuple[list[Result], int]:
     logged, sizes = [], set()
-    for folder in dict.fromkeys(locate(run, "grpo").resolve() for run in runs):
-        paths = sorted(folder.glob("rollouts/step_*.jsonl"))
-        if not paths:
-            raise UserError(f"{folder / 'rollouts'} holds no logged rollouts. Run `grpo` first.")
-        if damage := step_record.log_damage(folder, "rollouts/"):
-            raise UserError(f"{damage} Restore it from a copy.")
-        settings = step_record.settings_of(folder)
-        sizes.add(settings["grpo.group"])
-        whole = settings["grpo.group"] * settings["grpo.examples"]
-        for path in paths:
-            if len(step := read_results(path)) != whole:
-                raise UserError(f"{path} has {len(step)} rollouts, and a step has {whole}.")
+    for folder, run in {locate(run, "grpo").resolve(): run for run in runs}.items():
+        steps, config = logged_rollouts(folder), config_of(step_record.settings_of(folder))
+        sizes.add(config.grpo.group)
+        training = reward.python_terms and TrainingSet(EvidenceStore(locate(run, "evidence")))
+        for step in steps.values():
+            if lacking := [
+                name for name in sorted(reward.probes) if getattr(step[0], name) is None
+            ]:
+                raise UserError(
+                    f"A term uses rollout.{lacking[0]}, which {folder} did not log. Train with the "
+                    "term, as `ablate --train` does. In config.reward.terms, a weight of 0 only logs."
+                )
+            if isinstance(training, TrainingSet):
+                examples = {name: training.find(name) for name in {result.id for result in step}}
+                episodes = rebuild(step, examples, Rules.from_config(config))
+                step = with_python_terms(step, episodes, reward)
             logged += step
     if len(sizes) > 1:
         raise UserError(f"These runs have groups of {sorted(sizes)} rollouts. Re-score them apart.")
     return logged, sizes.pop()
+
+
+def sweep(
+    run: Run,
+    variants: Mapping[str, Mapping[str, Any]],
+    seeds: Sequence[int] = (),
+    conditions: Sequence[str] = (),
+) -> Path:
+    """Trains `full` and each variant, as `ablate --train` does. Gives the folder of the tables.
+
+    A variant maps dotted settings to values, and a term's `file.py:function` to its weight.
+    `conditions` are evaluated beside `full`'s baselines.
+    """
+    chosen = [Variant(name, dict(changes)) for name, changes in {FULL: {}, **variants}.items()]
+    work = Sweep(run, chosen, seeds, conditions=conditions)
+    work.train()
+    work.report()
+    return run.workdir / "ablate"
 
 
 def parse_seeds(listed: Sequence[str]) -> list[int]:
@@ -96,8 +131,16 @@ class Sweep:
         seeds: Sequence[int] = (),
         lenders: Sequence[Path] = (),
         split: str = "test",
+        conditions: Sequence[str] = (),
     ) -> None:
-        self._run, self._split = run, split
+        self._run, self._split, self._baselines = run, split, (*_BASELINES, *conditions)
+        for name in conditions:
+            if role := condition(name).endpoint(run.config):
+                if not run.paid_steps:
+                    raise UserError(f"The condition {name} may cost money. Add --allow_paid.")
+                check_endpoint(role, run.config[role])
+            if is_policy(name):
+                user_code.load(name, "policy")
         self._bases: dict[int, Run] = {}
         given = run.sources
         if lenders and (given.trajectories or given.agent or given.verifier):
@@ -124,15 +167,20 @@ class Sweep:
         """Trains and evaluates a shard's jobs. Neighbours share a seed, so few shards wait."""
         index, count = shard
         mine = self.jobs[index * len(self.jobs) // count : (index + 1) * len(self.jobs) // count]
+        self._try_user_code(mine)
         for number, job in enumerate(mine, 1):
             if hosts.is_lead():
                 title = f"{job.name}, seed {job.config.seed}"
                 print(f"Run {number} of {len(mine)}: {title}.", file=sys.stderr)
             run = self._open(job, self._base(job.config.seed))
+            if ahead := steps_ahead(run, "grpo"):
+                check_ready(run, ahead)
             with run.locked():
                 run.make("grpo")
                 hosts.on_lead(run.save)
-                evaluate(run, self._split, _BASELINES if job.name == FULL else ("majority", "grpo"))
+                evaluate(
+                    run, self._split, self._baselines if job.name == FULL else ("majority", "grpo")
+                )
                 hosts.on_lead(functools.partial(files.write_json, *self._mark(job)))
 
     def report(self) -> tuple[dict[str, Any], str]:
@@ -145,6 +193,15 @@ class Sweep:
         folders, out = [job.workdir for job in self.jobs], self._run.workdir / "ablate"
         found, text = report(folders, out, self._split) if hosts.is_lead() else ({}, "")
         return {"unfinished": 0, **found}, text
+
+    def _try_user_code(self, jobs: Sequence[Job]) -> None:
+        """What needs examples to be tried on."""
+        lender = next(iter(self._bases.values()), None)
+        evidence = lender.evidence if lender else EvidenceStore(self._common["evidence"])
+        for job in jobs:
+            try_python_terms(job.config, evidence)
+        for name in filter(is_policy, self._baselines):
+            try_policy(name, evidence.split("train"), self._run.rules)
 
     def _unfinished(self) -> list[Job]:
         def finished(job: Job) -> bool:
@@ -228,7 +285,7 @@ def _distinct(variants: Sequence[Variant], config: ConfigDict) -> dict[str, Conf
     names: dict[str, str] = {}
     for variant in variants:
         changed = variant.applied_to(config)
-        reward_of(changed)
+        grpo_code(changed)
         if (first := names.setdefault(repr(flatten(changed)), variant.name)) == variant.name:
             found[variant.name] = changed
         else:

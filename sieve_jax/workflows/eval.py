@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,19 @@ from sieve_jax.configs.load import flatten, load_config
 from sieve_jax.errors import UserError, unknown
 from sieve_jax.evaluation import analyses, metrics, uncertainty
 from sieve_jax.evaluation.shortcut import Shape, shortcut_check
-from sieve_jax.evaluation.stored import AGENTS, Evaluated
+from sieve_jax.evaluation.stored import Evaluated, is_agent, is_policy
 from sieve_jax.evidence.store import EvidenceStore
 from sieve_jax.parallel import hosts
 from sieve_jax.parallel.out_of_memory import explained_memory_errors
 from sieve_jax.runs import step_record
 from sieve_jax.runs.borrowing import locate, remembered
-from sieve_jax.runs.conditions import CONDITIONS
+from sieve_jax.runs.conditions import CONDITIONS, condition
 from sieve_jax.runs.graph import EXHAUSTIVE
 from sieve_jax.runs.predictions import Predictions, checked_labels
 from sieve_jax.runs.run import Run
 from sieve_jax.runs.sources import Sources
 from sieve_jax.stages.trajectories import read_trajectories
+from sieve_jax.workflows.train import check_ready
 
 __all__ = ["evaluate", "evaluate_and_report"]
 
@@ -47,19 +48,18 @@ def evaluate(
 
     What earlier calls found stays in the folder for as long as its models and settings stand.
     """
-    predictions, reward = Predictions(run, split, models_from), results.reward_of(run.config)
+    predictions = Predictions(run, split, models_from)
+    reward = results.reward_of(run.config).without_extra_work()
     _check(predictions, names, analyse, allow_one_class)
     with explained_memory_errors("eval"):
         if "exhaustive" in names and predictions.folder(EXHAUSTIVE).parent == run.workdir:
             train_exhaustive_verifier(run, models_from)
         for name in names:
-            if CONDITIONS[
-                name
-            ].calls_teacher:  # Answers are stored, so this retries only the failed.
-                predictions.forget(name)
+            if condition(name).endpoint(run.config):
+                predictions.forget(name)  # Answers are stored, so this retries only the failed.
             predictions.of(name)
         studied = _analyse(predictions, analyse)
-    found = {name: predictions.of(name) for name in CONDITIONS if predictions.is_kept(name)}
+    found = {name: predictions.of(name) for name in predictions.kept(names)}
     rewards = {name: results.score(played, reward).reward for name, played in found.items()}
 
     channels, in_training = run.evidence.split(split)[0].evidence.channels, _leak(predictions)
@@ -71,7 +71,7 @@ def evaluate(
             "channel_shares": analyses.channel_shares(played, channels),
             "versus": {o: uncertainty.paired_test(played, found[o]) for o in found if o != name},
         }
-        if name in AGENTS:
+        if is_agent(name):
             checks = {"packages": shortcut_check(_shapes(played)), "verifier_training": in_training}
             table[name]["shortcut"] = checks
     if {"sft", "grpo"} <= set(found) and len(found["sft"]) > 1:
@@ -80,7 +80,9 @@ def evaluate(
 
     evidence = run.evidence
     dataset = "generated" if evidence.generated else evidence.source.get("dataset", "records")
-    stored = Evaluated(dataset, split, _settings(predictions), table, studied, _stages(predictions))
+    stored = Evaluated(
+        dataset, split, _settings(predictions, found), table, studied, _stages(predictions)
+    )
     hosts.on_lead(lambda: stored.write(predictions.directory))
     return {name: table[name] for name in names}
 
@@ -102,7 +104,7 @@ def evaluate_and_report(
         # Another run's training split is not trained on unasked.
         trained = step_record.is_done(Predictions(run, split, models_from).folder(EXHAUSTIVE))
         names = [n for n in PAPER_CONDITIONS if n != "exhaustive" or trained or not models_from]
-    names, analyse = ([name.lower() for name in listed] for listed in (names, analyse))
+    names, analyse = ([n if is_policy(n) else n.lower() for n in ns] for ns in (names, analyse))
     found = evaluate(run, split, names, models_from, analyse, allow_one_class)
     if not hosts.is_lead():
         return found, ""
@@ -120,7 +122,9 @@ def train_exhaustive_verifier(run: Run, models_from: Path | None = None) -> None
         run = Run(
             config, run.workdir, Sources(evidence=locate(models_from, "evidence")), run.models
         )
-    with contextlib.nullcontext() if step_record.is_done(run.folder(EXHAUSTIVE)) else run.locked():
+    if not (done := step_record.is_done(run.folder(EXHAUSTIVE))):
+        check_ready(run, [EXHAUSTIVE])
+    with contextlib.nullcontext() if done else run.locked():
         run.make(EXHAUSTIVE)
 
 
@@ -220,10 +224,13 @@ def _stages(predictions: Predictions) -> dict[str, str]:
     }
 
 
-def _settings(predictions: Predictions) -> dict[str, Any]:
+def _settings(predictions: Predictions, conditions: Collection[str]) -> dict[str, Any]:
     """What the models were trained with and tested on. Reports average runs that agree on it."""
     run, split = predictions.run, predictions.split
     settings = {"seed": run.config.seed}
+    if "zero_shot" in conditions:
+        asked = f"eval.zero_shot {run.config.eval.zero_shot}.model prompts.verifier"
+        settings |= step_record.select(run.config, asked)
     for folder in filter(step_record.is_done, _steps(predictions).values()):
         settings |= {k: v for k, v in step_record.settings_of(folder).items() if "input." not in k}
     prefix = "data.synthetic." if run.evidence.generated else "prep."

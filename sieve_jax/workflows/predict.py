@@ -19,7 +19,7 @@ from sieve_jax.agent.model_policy import play_model
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.results import judge_episodes
 from sieve_jax.agent.verifier import Case, labelled_transcript
-from sieve_jax.configs.load import load_config, with_overrides
+from sieve_jax.configs.load import hand_over, load_config, with_overrides
 from sieve_jax.errors import UserError
 from sieve_jax.evaluation.trail import Failure, Influence, Prediction, trail_of, weigh
 from sieve_jax.evidence.records import Example, Label
@@ -157,7 +157,7 @@ def _prepared(
     """Each row with its example. A child prepares them, so torch and JAX never share a process."""
     with tempfile.TemporaryDirectory(prefix="sieve-") as name:
         folder = Path(name)
-        files.write_json(folder / "config.json", config.to_dict())
+        hand_over(config, folder)
         (folder / "request.json").write_text(json.dumps(request))
         # Without -P, a data_prep.py of the user's in the working folder would be run instead.
         command = [sys.executable, "-P", "-m", "data_prep.for_predict", name]

@@ -16,13 +16,13 @@ from sieve_jax.reporting.comparison import Entry, Experiment, experiments, princ
 from sieve_jax.reporting.formats import write_text
 from sieve_jax.reporting.tables import caveats
 from sieve_jax.runs import step_record
-from sieve_jax.training.metrics_log import read_metrics
+from sieve_jax.runs.logs import step_metrics
 
 __all__ = ["find_runs", "report"]
 
 VARIANT_FILE, VARIANT_FORMAT = "variant.json", 1
 _MOST_CURVES = 10  # Then colours repeat.
-_TABLES = "main transfer rewards components grid intervals paired shortcut"
+_TABLES = "main transfer rewards components grid variants intervals paired shortcut"
 
 
 def find_runs(folders: Sequence[Path], split: str) -> list[Path]:
@@ -42,7 +42,7 @@ def report(
 ) -> tuple[dict[str, Any], str]:
     """Writes everything to `out`. Gives the tables as JSON, and as text for a terminal.
 
-    The text has the tables named in `shown`; by default, those over seeds.
+    The text has the tables named in `shown`; by default, those over seeds and `variants`.
     """
     entries = [_entry(workdir, split) for workdir in runs]
     found = experiments(entries)
@@ -71,7 +71,8 @@ def report(
     page = pages.get_template("report.html.jinja").render(title=title, entries=entries, **parts)
     write_text(out / "report.html", page)
 
-    texts = [t.text() for t in tables if t.name in shown] if shown else [t.text() for t in results]
+    usual = [*results, *(table for table in details if table.name == "variants")]
+    texts = [t.text() for t in tables if t.name in shown] if shown else [t.text() for t in usual]
     where = f"Tables, figures and report.html are in {out}."
     value = {
         "folder": str(out),
@@ -101,10 +102,9 @@ def _warnings(found: Sequence[Experiment]) -> list[str]:
 
 
 def _metrics(folder: Path) -> list[dict[str, Any]]:
-    folder = step_record.finished(folder)
-    if damage := step_record.log_damage(folder, "metrics.jsonl"):
+    if damage := step_record.log_damage(step_record.finished(folder), "metrics.jsonl"):
         logging.warning("%s Its curves are left out.", damage)
-    return [] if damage else read_metrics(folder)
+    return [] if damage else step_metrics(folder, step_record.finished(folder))
 
 
 def _curves(found: Sequence[Experiment]) -> dict[str, list[figures.Curves]]:

@@ -1,10 +1,17 @@
 """`trail`: the trail of an episode that evaluation or training has logged."""
 
+import re
 from pathlib import Path
 from typing import Any
 
+from sieve_jax import files
+from sieve_jax.agent.episode import Episode
+from sieve_jax.agent.prompts import agent_prompt, teacher_prompt, verifier_prompt
 from sieve_jax.agent.protocol import Rules
+from sieve_jax.agent.rebuild import rebuild
 from sieve_jax.agent.results import Result, read_results
+from sieve_jax.agent.rollout import replay
+from sieve_jax.agent.turns import named_cells, verifier_turn
 from sieve_jax.configs.load import load_config
 from sieve_jax.errors import UserError
 from sieve_jax.evaluation.conditions import thinned
@@ -12,17 +19,21 @@ from sieve_jax.evaluation.trail import Influence, Prediction, trail_of, weigh
 from sieve_jax.evidence.records import Example, Label
 from sieve_jax.evidence.store import EvidenceStore
 from sieve_jax.parallel.out_of_memory import explained_memory_errors
+from sieve_jax.reporting.transcript import messages
 from sieve_jax.runs import step_record
 from sieve_jax.runs.borrowing import locate, where
 from sieve_jax.runs.graph import EXHAUSTIVE
+from sieve_jax.runs.logs import config_of
 from sieve_jax.runs.sources import Sources
 from sieve_jax.runs.step_record import is_finished
 from sieve_jax.runs.trained import Trained
 from sieve_jax.stages.trajectories import FILE, Trajectory, read_trajectories
 
-__all__ = ["logged_trail"]
+__all__ = ["logged_trail", "logged_transcript"]
 
 _ROUNDING = 0.03  # In bfloat16, a probability depends this much on what shares its batch.
+_WHOLE_VIDEO = "exhaustive", "zero_shot"  # These conditions see fewer frames a cell.
+_NO_AGENT = "majority", "claim_only", "random", *_WHOLE_VIDEO
 
 
 def logged_trail(
@@ -37,15 +48,16 @@ def logged_trail(
     The verifier and the records are by default those of the run that holds the log.
     """
     entry = _choose(log, example_id, rollout)
-    home = next((folder for folder in log.absolute().parents if _is_a_workdir(folder)), log.parent)
+    home = _home(log)
     run = run or home
     if not (run / "config.json").is_file():
         raise UserError(f"{run} is not the folder of a run. Give the verifier's run as --run.")
     config = load_config(str(run / "config.json"))
     example = _example(entry.id, Sources(evidence=evidence).borrowed(home), home)
     folders = [locate(run, "sft_verifier")]
-    if log.stem == "exhaustive":  # It has a verifier of its own, which sees fewer frames a cell.
+    if log.stem in _WHOLE_VIDEO:
         example = thinned(example, config.env.images)
+    if log.stem == "exhaustive":  # It has a verifier of its own.
         folders = [locate(each, EXHAUSTIVE) for each in (run, home)]
     trajectory = entry if isinstance(entry, Trajectory) else _as_trajectory(entry)
     notes = [read["note"] for read in trajectory.reads]
@@ -72,6 +84,55 @@ def logged_trail(
         verdict, p_fake = entry.verdict, entry.p_fake
     found = Prediction(verdict, p_fake, entry.stop_reason, trail, example, warnings=warnings)
     return found, influence
+
+
+def logged_transcript(
+    log: Path, example_id: str | None = None, rollout: int = 1, evidence: Path | None = None
+) -> dict[str, Any]:
+    """The chats of the agent and the verifier, under the settings of that time. No model is loaded.
+
+    `rebuilt` says that the log has no replies, which are then made from its reads and notes.
+    """
+    entry, home = _choose(log, example_id, rollout), _home(log)
+    example = _example(entry.id, Sources(evidence=evidence).borrowed(home), home)
+    rules = _rules_of(log)
+    if log.stem in _WHOLE_VIDEO:
+        example = thinned(example, rules.limits.images)
+    trajectory = entry if isinstance(entry, Trajectory) else _as_trajectory(entry)
+    chats = {}
+    if log.stem not in _NO_AGENT:
+        episode = Episode(example)
+        if isinstance(entry, Result):
+            (episode,) = rebuild([entry], {entry.id: example}, rules)
+        else:
+            replay([episode], [entry.replies(example.evidence, rules)], rules)
+        hinted = trajectory.player == "teacher" and example.label
+        system = teacher_prompt(rules, hinted) if hinted else agent_prompt(rules)
+        chats["agent"] = messages(system, episode.turns, episode.replies)
+    if isinstance(entry, Result) and log.stem != "majority":
+        cells = named_cells(example.evidence, trajectory.package(example.evidence))
+        turn, said = verifier_turn(example.claim, cells, rules), entry.verdict
+        chats["verifier"] = messages(verifier_prompt(rules), [turn], [said.title()] if said else [])
+    rebuilt = "agent" in chats and getattr(entry, "replies", None) is None
+    return {"id": entry.id, "rebuilt": rebuilt, **chats}
+
+
+def _rules_of(log: Path) -> Rules:
+    if (inputs := log.parent / "inputs" / f"{log.stem}.json").exists():
+        settings = files.read_json(inputs)
+    else:
+        step = log.absolute().parents[log.parent.name == "rollouts"]
+        # The judge's step records no protocol, and passes on episodes of the steps before it.
+        if step.name == "judge":
+            return Rules.from_config(load_config(str(step.parent / "config.json")))
+        settings = step_record.settings_of(step)
+    if cap := re.search(r"_budget_(\d+)$", log.stem):
+        settings["env.reads"] = int(cap[1])
+    return Rules.from_config(config_of(settings))
+
+
+def _home(log: Path) -> Path:
+    return next((folder for folder in log.absolute().parents if _is_a_workdir(folder)), log.parent)
 
 
 def _choose(log: Path, example_id: str | None, rollout: int) -> Result | Trajectory:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from absl import logging
 
-from sieve_jax.diagnostics.preflight import Findings, listed, preflight
+from sieve_jax.diagnostics.preflight import Findings, listed, preflight, try_python_terms
 from sieve_jax.errors import UserError, collected, unknown
 from sieve_jax.parallel import hosts
 from sieve_jax.runs import costs, step_record
@@ -21,8 +21,10 @@ def train(run: Run, step: str = "grpo", limit: int | None = None) -> Path:
     """
     if step not in STEPS:
         raise unknown("step", step, STEPS)
-    check_ready(run, steps_ahead(run, step, limit))
+    check_ready(run, ahead := steps_ahead(run, step, limit))
     with run.locked():
+        if "grpo" in ahead:  # These need the records, which the preflight does not make.
+            try_python_terms(run.config, run.evidence)
         return run.make(step, limit)
 
 

@@ -174,7 +174,8 @@ def test_the_verifier_is_shown_the_claim_and_the_package_alone(qwen):
     episode = scripted([(1, OCR), (0, KEY)])
     chat = labelled_transcript(qwen, Case.of(episode.example, episode.package), Label.FAKE, RULES)
     assert qwen.chat.decode(chat.tokens.ids) == (
-        f"system\n{prompts.VERIFIER}\nuser\n<description>A flood</description>\n<evidence>\n"
+        f"system\n{prompts.verifier_prompt(RULES)}\n"
+        "user\n<description>A flood</description>\n<evidence>\n"
         'slot_2 OCR: "Shot in 2019 | LIVE"\nslot_1 KEY: \n</evidence>\nFake or Real?\nassistant\nFake'
     )
     assert [placed.picture for placed in chat.tokens.pictures] == [Picture(FRAME.jpeg, 256)]

@@ -24,6 +24,7 @@ def joined(monkeypatch):
 def test_the_hosts_of_a_tpu_vm_pod_join(joined, monkeypatch, hosts, joins):
     known = {"agent-worker-number": "0", "worker-network-endpoints": hosts}
     monkeypatch.setattr(tpu, "running_in_cloud_tpu_vm", True)
+    monkeypatch.delenv("TPU_SKIP_MDS_QUERY", raising=False)
     monkeypatch.setattr(tpu, "get_metadata", lambda key: (known.get(key, ""), 200))
     _join(None, None, None)
     assert joined.call_count == joins

@@ -79,3 +79,11 @@ class RewardTest(chex.TestCase):
         scored = jax.jit(chex.assert_max_traces(reward.reward, n=1))
         found = [scored(stats(**WORKED), 0, RewardWeights(coverage=w)) for w in (0.8, 0.4)]
         np.testing.assert_allclose(found, [0.685, 0.425], atol=1e-6)
+
+
+def test_the_parts_sum_to_the_reward():
+    rng, weights = np.random.default_rng(0), reward.RewardWeights()
+    counts = rng.integers([4, 3, 6, 3, 3, 300, 2, 2, 2, 1], size=(500, 10)).T
+    given = EpisodeStats(*counts), rng.integers(3, size=500), weights
+    parts, whole = (jax.vmap(f, (0, 0, None))(*given) for f in (reward.parts, reward.reward))
+    np.testing.assert_allclose(np.clip(sum(parts.values()), -1.2, 1), whole, atol=1e-6)

@@ -90,6 +90,9 @@ def test_many_videos_that_fail_alike_stop_the_batch(prepare, model_flags, tmp_pa
     monkeypatch.setattr(pipeline, "extract_all", broken)
     result = prepare(*model_flags, *manifest(tmp_path, 40))
     assert (result.status, len(tried)) == (2, 3) and "CUDA error" in result.error
+    # Had the fault been those videos' own, a rerun would get past them.
+    prepare(*model_flags, *manifest(tmp_path, 40))
+    assert len(set(tried)) > 3
 
 
 def test_a_crash_is_not_taken_for_some_videos_failing(prepare, tmp_path, monkeypatch):

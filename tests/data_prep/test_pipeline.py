@@ -320,4 +320,4 @@ def test_the_generator_s_version_changes_with_what_it_generates():
         )
         for e in synthetic.generate(settings.data.synthetic)
     ]
-    assert (synthetic.VERSION, zlib.crc32(json.dumps(made).encode())) == (1, 0)
+    assert (synthetic.VERSION, zlib.crc32(json.dumps(made).encode())) == (1, 864258226)

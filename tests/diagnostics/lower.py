@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import re
 import sys
 import tempfile
@@ -60,13 +61,13 @@ def weights_on(mesh, spec, dtype, kernel):
 
 def inputs(spec, dtype, *shape):
     """Image features have room at every token, so this is also the program for 24 images."""
-    visual = shaped(None, dtype, LENGTH, 1 + len(spec.tower.taps), spec.decoder.width)
+    visual = shaped(None, dtype, math.prod(shape), 1 + len(spec.tower.taps), spec.decoder.width)
     return Inputs(shaped(None, jnp.int32, *shape), shaped(None, jnp.int32, *shape, 3), visual)
 
 
-def update(spec, dtype, mesh, kernel):
+def update(spec, dtype, mesh, kernel, length=LENGTH):
     """One row: on a replica, or split over the mesh if that has several."""
-    (frozen, adapters), row = weights_on(mesh, spec, dtype, kernel), (1, LENGTH)
+    (frozen, adapters), row = weights_on(mesh, spec, dtype, kernel), (1, length)
     batch = Batch(
         inputs(spec, dtype, *row),
         shaped(None, bool, *row),

@@ -51,6 +51,7 @@ def ask(server, tmp_path):
         (error(529, type="overloaded_error"), "server_error"),
         (completion("half a", "abort"), "server_error"),
         (error(500), "server_error"),
+        (Response("", 503), "server_error"),
         (Response("<html>Bad gateway</html>", 502), "server_error"),
         (Response("<html>Please sign in</html>"), "server_error"),
         (Response({"choices": []}), "server_error"),

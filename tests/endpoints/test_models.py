@@ -1,7 +1,7 @@
 """Where our own models take part: a local teacher and judge, and an endpoint under the verifier."""
 
 import pytest
-from scripted_endpoint import completion, error, text_of
+from scripted_endpoint import completion, error, images_of, text_of
 
 from sieve_jax.agent import prompts
 from sieve_jax.agent.protocol import Rules
@@ -57,7 +57,7 @@ def test_a_local_judge_always_decides_only_under_constraints(sieve, tiny, tiny_r
     flags += ("--config.sft_verifier.agent_rollouts=0", "--limit=4")
     free = sieve("judge", *flags, "--config.judge.constrained=false")
     assert list(free["failed"]) == ["unparsable"] and not free["kept"]
-    assert systems == {prompts.JUDGE}
+    assert systems == {prompts.judge_prompt(RULES)}
 
     report = sieve("judge", *flags)
     assert not report["failed"]
@@ -88,3 +88,22 @@ def test_an_endpoint_is_evaluated_as_the_agent_without_the_hint(
     results = read_results(tmp_path / "eval/test/endpoint.jsonl")
     endings = sorted((r.stop_reason, r.notes, r.stats["invalid"]) for r in results)
     assert endings == [("call_failed", [], 0), *[("stop", ["a house"], 0)] * 7]
+
+
+def test_an_endpoint_judges_whole_videos_with_no_run(sieve, server):
+    server.queue = [completion("It is hard to say.")]
+    flags = "--conditions=zero_shot", "--config.eval.zero_shot=judge", "--config.judge.retries=0"
+    found = sieve("eval", *flags)["zero_shot"]
+    assert (found["n"], found["mean_reads"], found["accuracy"]) == (2, 4, 0.5)
+    assert found["unparsable"] == 1
+    assert {len(images_of(body)) for body in server.requests} == {3 + 1}
+    assert {text_of(b["messages"][0]) for b in server.requests} == {prompts.verifier_prompt(RULES)}
+
+
+def test_an_untrained_model_judges_whole_videos_with_no_run(sieve, qwen_folder, tmp_path):
+    model = f"--config.verifier.model={qwen_folder}", "--config.verifier.dtype=float32"
+    found = sieve("eval", "--conditions=zero_shot", *model)["zero_shot"]
+    assert (found["n"], found["mean_reads"], found["unparsable"]) == (2, 4, 0)
+    for result in read_results(tmp_path / "eval/test/zero_shot.jsonl"):
+        assert (result.verdict == "fake") == (result.p_fake > 0.5)
+    assert not list(tmp_path.rglob("step.json"))

@@ -223,14 +223,17 @@ def test_killed_halfway_it_repeats_only_the_calls_in_flight(sieve, server, flags
     assert not [body for body in server.requests if body in answered[1:]]
 
 
-def test_no_file_or_log_holds_the_key_or_the_hint(sieve, server, agent_played, tmp_path, caplog):
+def test_no_file_holds_the_key_and_only_settings_hold_the_hint(
+    sieve, server, agent_played, tmp_path, caplog
+):
     server.queue = [error(429, f"Slow down, {KEY}"), completion(f"Your key is {KEY}")]
     said = [sieve("judge", "--allow_paid"), sieve.log]
     server.script = error(401, f"Incorrect API key provided: {KEY}")
     said += [sieve("teacher", "--limit=1", "--config.teacher.model=other", status=2), caplog.text]
     assert server.keys == {f"Bearer {KEY}"}
-    stored = [path.read_text() for path in tmp_path.rglob("*.json*")]
-    assert len(stored) >= 10
+    paths = [*tmp_path.rglob("*.json*")]
+    assert len(paths) >= 10 and not [path for path in paths if KEY in path.read_text()]
+    stored = [p.read_text() for p in paths if p.suffix == ".jsonl" or p.name == "report.json"]
     hints = [teacher_prompt(RULES, label).removeprefix(agent_prompt(RULES)) for label in Label]
     secrets = [KEY, *(line[:24] for hint in hints for line in hint.strip().splitlines())]
     assert [s for s in secrets for text in (*stored, *map(str, said)) if s in text] == []

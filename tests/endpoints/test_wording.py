@@ -3,8 +3,8 @@
 import pytest
 
 from sieve_jax.agent.leaks import leaks_label
+from sieve_jax.agent.verifier import finding_in
 from sieve_jax.evidence.records import Address, Cell, Evidence, Frame, Slot
-from sieve_jax.stages.judge import _finding
 
 FRAMES = None  # As a cell's text: the note is on frames.
 FLOOD, FLOOD_ZH = "Flood hits the old town", "洪水淹没老城区"
@@ -107,4 +107,4 @@ def test_frames_may_spell_what_their_slots_text_holds():
     ],
 )
 def test_a_judges_reply_counts_only_if_it_is_unambiguous(reply, finding):
-    assert _finding(reply) == finding
+    assert finding_in(reply) == finding

@@ -5,7 +5,16 @@ import tarfile
 
 import pytest
 
-from sieve_jax import EvidenceStore, Predictor, Run, Sources, UserError, load_config, train
+from sieve_jax import (
+    EvidenceStore,
+    Predictor,
+    Run,
+    Sources,
+    UserError,
+    load_config,
+    load_run,
+    train,
+)
 from sieve_jax.agent.results import read_results
 from sieve_jax.evaluation.conditions import run_agent
 from sieve_jax.runs.graph import path_to
@@ -33,7 +42,19 @@ def test_it_plays_the_same_episodes(old):
     verifier = run.models.after_sft("verifier", old / "sft_verifier")
     played = run_agent(agent, verifier, examples, run.rules, run.config)
     for now, then in zip(played, read_results(old / "eval/test/grpo.jsonl")[:64], strict=True):
-        assert vars(now) == vars(then) | {"p_fake": pytest.approx(then.p_fake, abs=1e-4)}
+        newer = {"p_fake": pytest.approx(then.p_fake, abs=1e-4), "replies": now.replies}
+        assert vars(now) == vars(then) | newer
+
+
+def test_what_its_logs_lack_is_worked_out(old, sieve):
+    table, logged = load_run(old).rollouts(), load_run(old).metrics()
+    by_step = table.groupby("step")
+    assert by_step.reward.mean().tolist() == pytest.approx(logged.reward.tolist(), abs=1e-5)
+    assert by_step.kept.mean().tolist() == pytest.approx(logged.kept_groups.tolist())
+    assert logged.paper_reward.tolist() == pytest.approx(logged.reward.tolist(), abs=1e-5)
+    assert table.claim.notna().all() and load_run(old).predictions("sft").correct.all()
+    shown = sieve("trail", old / "grpo/rollouts/step_00001.jsonl", "--transcript")
+    assert "they are rebuilt" in shown and table.claim[0] in shown
 
 
 def test_every_command_reads_it(old, sieve, tmp_path, records_stand):

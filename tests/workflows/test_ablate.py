@@ -65,6 +65,10 @@ def test_a_sweep_shares_shards_and_resumes(
         "my_terms.py:wordiness=-0.01",
         "full",
     ]
+    assert [row["comparison"] for row in tables["variants"]] == [
+        "outcome_only minus full",
+        "my_terms.py:wordiness=-0.01 minus full",
+    ]
     own = files.read_json(tiny_run / "eval/test/metrics.json")["grpo"]
     assert tables["rewards"][-1]["reads"] == own["mean_reads"]
     assert sieve("report", tmp_path, "--json")["tables"]["rewards"] == tables["rewards"]
@@ -138,6 +142,8 @@ def test_an_endpoint_is_not_called_unasked(sieve, tiny_run, tmp_path):
         ("--seeds=42,x", "whole numbers"),
         ("--variants=no_note", "Did you mean 'no_notes'"),
         ("--grid=grpo.group=1,4", "2 or more"),
+        ("--grid=grpo.algorithm=dapo,ppo", "one of sieve, grpo"),
+        ("--conditions=absent.py:f", "absent.py, which is not found"),
         ("--grid=read_cost=0:1:2000", "limit of 1,000"),
         ("--grid=absent.py:f=1", "absent.py, which is not found"),
         ("--config.sft_agent.epochs=1", "sft_agent.epochs: "),

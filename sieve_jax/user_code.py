@@ -1,0 +1,64 @@
+"""Loads what a user names as `file.py:name` or `module:name`: a term, an algorithm or a policy."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import runpy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sieve_jax.errors import UserError, unknown
+
+__all__ = ["blamed", "digest", "load"]
+
+
+def load(name: str, kind: str) -> Any:
+    """`kind` is what messages call it. One text gives one object, which `jit` compiles once."""
+    return _load(name, kind, _locate(name, kind), digest(name, kind))
+
+
+def digest(name: str, kind: str) -> str:
+    """A short hash of the file that defines it, by which a run notices that it was edited."""
+    return hashlib.sha256(_locate(name, kind).read_bytes()).hexdigest()[:16]
+
+
+@contextlib.contextmanager
+def blamed(what: str, advice: str = "") -> Iterator[None]:
+    """Turns whatever the user's code raises into one message that names it."""
+    try:
+        yield
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        message = f"{what} failed: {type(error).__name__}: {reason}\n{advice}"
+        raise UserError(message.strip()) from None
+
+
+def _locate(name: str, kind: str) -> Path:
+    source, _, member = name.rpartition(":")
+    if not source or not member.isidentifier():
+        raise UserError(f"Write the {kind} {name!r} as file.py:function or module:function.")
+    path = Path(source).expanduser()
+    if path.suffix != ".py":
+        try:
+            spec = importlib.util.find_spec(source)
+        except (ImportError, ValueError):
+            spec = None
+        path = Path(spec.origin) if spec and spec.origin else path
+    if not path.is_file():
+        raise UserError(f"The {kind} {name} needs {source}, which is not found from here.")
+    return path.resolve()
+
+
+@functools.cache
+def _load(name: str, kind: str, path: Path, digest: str) -> Any:
+    source, _, member = name.rpartition(":")
+    try:
+        as_file = source.endswith(".py")
+        defined = runpy.run_path(str(path)) if as_file else vars(importlib.import_module(source))
+    except (Exception, SystemExit) as error:
+        raise UserError(f"Loading {path} for the {kind} {name} failed: {error!r}") from None
+    if member not in defined:
+        raise unknown(f"name in {source}:", member, (key for key in defined if key[0] != "_"))
+    return defined[member]
