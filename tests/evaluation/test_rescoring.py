@@ -70,8 +70,8 @@ def test_working_memory_does_not_grow_with_the_grid(monkeypatch):
     )
     real, sizes = rescoring._rescore, []
 
-    def measure(rollouts, batches):
-        compiled = real.lower(rollouts, batches).compile()
+    def measure(algorithm, rollouts, batches):
+        compiled = real.lower(algorithm, rollouts, batches).compile()
         sizes.append(compiled.memory_analysis().temp_size_in_bytes)
         return [np.zeros(batches.filter.shape)] * 8
 
