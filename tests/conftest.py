@@ -7,10 +7,13 @@ from pathlib import Path
 # Set before JAX loads, and inherited by the commands that tests start: a program is compiled once.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".cache/jax"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
-# Test models are so small that compiling takes longer than running. Commands set the vector width,
-# which changes rounding, so this process has it too.
+# Test models are so small that compiling takes longer than running, and these flags halve it.
+# Commands set the vector width, which changes rounding, so this process has it too.
 os.environ.setdefault(
-    "XLA_FLAGS", "--xla_cpu_prefer_vector_width=512 --xla_backend_optimization_level=1"
+    "XLA_FLAGS",
+    "--xla_cpu_prefer_vector_width=512 --xla_backend_optimization_level=1 "
+    "--xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1",
 )
 
 import filelock

@@ -39,6 +39,12 @@ def tiny_config(**overrides):
     return load_config("demo", TINY | {k.replace("__", "."): v for k, v in overrides.items()})
 
 
+def devices(count):
+    """A child's environment. Each device compiles for itself, which is nearly all of the time."""
+    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optimization_level=0"
+    return {"JAX_NUM_CPU_DEVICES": str(count), "XLA_FLAGS": flags}
+
+
 def command_line(name, *flags):
     return [sys.executable, str(ROOT / "launch" / f"{name}.py"), *map(str, flags)]
 

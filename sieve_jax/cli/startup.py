@@ -1,6 +1,7 @@
 """Sets up a command's process, before JAX touches a device."""
 
 import ctypes
+import logging
 import os
 import platform
 import re
@@ -26,6 +27,8 @@ def start(
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_FRACTION)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    # When a checkpoint is damaged, orbax leaves a failed task for each array, to be logged later.
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     _keep_freed_memory()
     _use_whole_vectors()
     import_without_torch()

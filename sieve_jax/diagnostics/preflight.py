@@ -60,7 +60,7 @@ def preflight(run: Run, ahead: Sequence[str], probe: bool = False) -> Findings:
     found, disk = Findings(), collections.Counter[Path]()
     with collected(found.problems):
         disk[run.workdir] += int(_check_data(run, found) * _BYTES_A_VIDEO)
-    found.has_data = not found.problems
+    found.has_data = bool(found.unprepared) or not found.problems
 
     # A lone step that is about to call needs no probe.
     probe = probe and (len(ahead) > 1 or bool(found.unprepared))

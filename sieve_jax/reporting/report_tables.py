@@ -106,10 +106,10 @@ def _ablation(
     for dataset in dict.fromkeys(each.dataset for each in found if each.variant in variants):
         peers = [each for each in found if each.dataset == dataset]
         full = [each for each in peers if each.variant == FULL]
-        policies = in_order(
-            n for e in full for r in e.runs.values() for n in r.metrics if is_policy(n)
-        )
-        rows += [(each, condition) for each in full for condition in (*policies, *baselines)]
+        names = in_order(n for each in peers for run in each.runs.values() for n in run.metrics)
+        for policy in filter(is_policy, names):
+            rows.append((next(each for each in full + peers if each.metrics(policy)), policy))
+        rows += [(each, condition) for each in full for condition in baselines]
         rows += [
             (e, "grpo") for variant in (*variants, FULL) for e in peers if e.variant == variant
         ]

@@ -35,7 +35,7 @@ def where(workdir: Path, step: str, borrowed: Mapping[str, Path]) -> Path:
     raise UserError(f"{workdir} borrows {borrowed[step]}, which is not there any more. {advice}")
 
 
-def remember(workdir: Path, borrowed: Mapping[str, Path], known: Iterable[str]) -> None:
+def remember(workdir: Path, borrowed: Mapping[str, Path], known: Iterable[str] = ()) -> None:
     """Stores each step's place, both absolute and from the run, and a mark of the `known` ones."""
     marks = _read(workdir).get("marks", {}) | {s: m for s in known if (m := _mark(borrowed[s]))}
     record = {

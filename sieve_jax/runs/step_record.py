@@ -60,9 +60,9 @@ def is_done(directory: Path) -> bool:
     return bool(read(finished(directory)).get("done"))
 
 
-def is_finished(directory: Path) -> bool:
+def is_finished(folder: Path) -> bool:
     """Whether the folder is a finished step, or a PEFT adapter that stands in for one."""
-    return is_peft_adapter(directory) or is_done(directory)
+    return is_peft_adapter(folder) or is_done(folder)
 
 
 def settings_of(directory: Path) -> dict[str, Any]:

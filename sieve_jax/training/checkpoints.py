@@ -101,7 +101,7 @@ def _is_sound(arrays: dict[str, Any]) -> bool:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """orbax and asyncio log a traceback for each array that fails. The error says it once."""
+    """orbax logs a traceback for each array that fails. The error says it once."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -113,7 +113,7 @@ def logged_transcript(
         cells = named_cells(example.evidence, trajectory.package(example.evidence))
         turn, said = verifier_turn(example.claim, cells, rules), entry.verdict
         chats["verifier"] = messages(verifier_prompt(rules), [turn], [said.title()] if said else [])
-    rebuilt = "agent" in chats and getattr(entry, "replies", None) is None
+    rebuilt = "agent" in chats and (isinstance(entry, Trajectory) or entry.replies is None)
     return {"id": entry.id, "rebuilt": rebuilt, **chats}
 
 

@@ -16,6 +16,7 @@ from sieve_jax.models.hub import read_spec
 from sieve_jax.models.weight_names import checkpoint_keys, named_leaves
 from sieve_jax.models.weights import abstract_weights
 from sieve_jax.workflows.doctor import examine
+from support import devices
 
 
 def spec_of(name, folder):
@@ -64,7 +65,7 @@ def test_it_does_not_fit_a_small_card_unsharded():
 
 @pytest.fixture(scope="module")
 def lowered():
-    env = {"JAX_NUM_CPU_DEVICES": "8", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    env = devices(8)
     script = Path(__file__).with_name("lower.py")
     return json.loads(subprocess.check_output([sys.executable, script], env=os.environ | env))
 

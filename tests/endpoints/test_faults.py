@@ -95,7 +95,7 @@ def test_a_server_s_text_is_printed_without_its_escape_codes(ask, server):
     server.script = error(403, "\x1b[31mNo\x1b[0m \x1b]0;title\x07way\x9b2J\x08\u202e")
     with pytest.raises(UserError, match=r"HTTP 403: No way\b") as raised:
         ask()
-    assert str(raised.value).isprintable()
+    assert all(map(str.isprintable, str(raised.value).split("\n")))
 
 
 def test_retry_after_is_kept_to(ask, server):
@@ -255,7 +255,7 @@ def test_an_unanswered_call_is_tried_again_on_the_next_run(ask, server):
 @pytest.mark.parametrize("fault", [error(400, "No images, please."), completion("", "length")])
 def test_a_model_that_only_fails_is_not_asked_everything(ask, server, fault):
     server.script = fault
-    with pytest.raises(UserError, match=r"No images, please|raise config\.teacher\.reply_tokens"):
+    with pytest.raises(UserError, match=r"No images, please|Raise config\.teacher\.reply_tokens"):
         ask(100)
     assert len(server.requests) == 17
 

@@ -91,9 +91,12 @@ def test_an_endpoint_is_evaluated_as_the_agent_without_the_hint(
 
 
 def test_an_endpoint_judges_whole_videos_with_no_run(sieve, server):
-    server.queue = [completion("It is hard to say.")]
-    flags = "--conditions=zero_shot", "--config.eval.zero_shot=judge", "--config.judge.retries=0"
-    found = sieve("eval", *flags)["zero_shot"]
+    def script(body):
+        unsure = "bridge 6" in text_of(body["messages"][1])
+        return completion("It is hard to say." if unsure else "Fake")
+
+    server.script = script
+    found = sieve("eval", "--conditions=zero_shot", "--config.eval.zero_shot=judge")["zero_shot"]
     assert (found["n"], found["mean_reads"], found["accuracy"]) == (2, 4, 0.5)
     assert found["unparsable"] == 1
     assert {len(images_of(body)) for body in server.requests} == {3 + 1}

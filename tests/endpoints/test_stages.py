@@ -146,15 +146,16 @@ def test_a_borrowed_step_needs_no_consent(sieve, tmp_path):
     assert list(sieve("grpo", "--dry_run", *borrowing)) == ["judge"]
 
 
-def test_a_dry_run_counts_what_is_then_sent(sieve, server, agent_played):
+def test_a_dry_run_counts_what_is_then_sent(sieve, server, agent_played, redo):
     both = sieve("grpo", "--dry_run")
     assert not server.requests
     assert (both["teacher"]["calls"], both["judge"]["calls"]) == (12 * 5, 24)
     assert sieve("teacher", "--dry_run", "--limit=2")["teacher"]["calls"] == 4 * 5
     sieve("teacher")
     server.requests.clear()
-    estimate = sieve("judge", "--dry_run")["judge"]
     sieve("judge")
+    redo("judge")
+    estimate = sieve("judge", "--dry_run")["judge"]
     assert estimate["calls"] == len(server.requests)
     assert estimate["images"] == sum(len(images_of(body)) for body in server.requests)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from judged import result
 
+from sieve_jax import files
 from sieve_jax.agent import results
 from sieve_jax.configs.load import load_config
 from sieve_jax.configs.variants import choose_variants
@@ -161,6 +162,10 @@ def test_what_cannot_be_rescored_is_named(sieve, own_run, tmp_path):
     assert "not a run's folder" in refusal(tmp_path)
     log = own_run / "grpo/rollouts/step_00002.jsonl"
     log.write_text(log.read_text().partition("\n")[2])
+    assert f"{log.resolve()} is damaged" in refusal()
+    record = files.read_json(own_run / "grpo/step.json")
+    del record["files"]  # As the first release wrote it.
+    files.write_json(own_run / "grpo/step.json", record)
     assert f"{log.resolve()} has 7 rollouts, and a step has 8" in refusal()
     assert "no logged rollouts" in sieve(
         "ablate", "--config=demo", f"--workdir={tmp_path}", status=2

@@ -15,14 +15,9 @@ from sieve_jax.evidence.records import Cell, Evidence
 from sieve_jax.evidence.store import EvidenceStore, write_store
 from sieve_jax.training import loop
 from sieve_jax.training.metrics_log import read_metrics
-from support import TINY_FLAGS, command_line, launch, stored_arrays
+from support import TINY_FLAGS, command_line, devices, launch, stored_arrays
 
 EXAMPLES = 8
-
-
-def devices(count):
-    # Each device compiles for itself, so compiling is nearly all of the time.
-    return {"JAX_NUM_CPU_DEVICES": str(count), "XLA_FLAGS": "--xla_backend_optimization_level=0"}
 
 
 def on_two_processes(name, *flags, each=2):

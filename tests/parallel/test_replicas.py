@@ -14,13 +14,13 @@ import pytest
 from sieve_jax.parallel import sharding
 from sieve_jax.parallel.programs import Program
 from sieve_jax.training.batches import MicroBatch, deal
+from support import devices
 
 
 @pytest.fixture(scope="module")
 def on_two_devices(qwen_folder):
     script = Path(__file__).with_name("two_devices.py")
-    env = {"JAX_NUM_CPU_DEVICES": "2", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
-    env |= {"PYTHONPATH": str(script.parents[1])}
+    env = devices(2) | {"PYTHONPATH": str(script.parents[1])}
     command = [sys.executable, script, qwen_folder]
     return json.loads(subprocess.check_output(command, env=os.environ | env))
 

@@ -43,6 +43,7 @@ def loss_and_gradient(algorithm, rewards, logp, old, mask, most_tokens):
     trainer = _Trainer(
         **usual | SETTINGS[algorithm],
         multi_objective_aggregation="sum_then_normalize",
+        num_generations=rewards.shape[1],
         reward_weights=torch.ones(1),
         max_completion_length=most_tokens,
         model=_Trainer(),
@@ -53,7 +54,7 @@ def loss_and_gradient(algorithm, rewards, logp, old, mask, most_tokens):
         _get_per_token_logps_and_entropies=lambda *_, **__: (logp, 0 * old, None),
     )
     names = dict.fromkeys(["inputs", "prompts", "completions", "completion_ids_list"])
-    names |= {"torch": torch, "self": trainer, "device": "cpu", "num_generations": rewards.shape[1]}
+    names |= {"torch": torch, "self": trainer, "device": "cpu", "mode": "train"}
     utils = _functions("utils.py")
     theirs = _functions("rloo_trainer.py" if algorithm == "rloo" else "grpo_trainer.py")
     body = theirs["_generate_and_score_completions"].body
