@@ -1,7 +1,9 @@
 # `make demo` and `make test` need only Python 3.11+; each builds .venv with what it uses.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requirements.txt --editable
+# Modules are compiled when first imported, and most never are.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-wheel test-models gpu-compiler lint
 

@@ -24,7 +24,7 @@ from sieve_jax.cli import startup
 from support import ROOT, TINY_FLAGS, launch
 
 # These take minutes each. Started last, one would keep a worker busy after the others had finished.
-FIRST = ["test_resume.py", "test_paper_models.py", "test_exactness.py", "test_devices.py"]
+FIRST = ["test_resume.py", "test_paper_models.py", "test_devices.py", "test_learning.py"]
 
 
 def pytest_collection_modifyitems(items):

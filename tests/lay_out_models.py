@@ -91,4 +91,5 @@ if __name__ == "__main__":
         lay_out_references()
     # In the environment itself, libraries that training imports would load it on sight.
     if "--tensorflow" in sys.argv and not (CACHE / "tensorflow").exists():
-        pip("install", "--no-warn-conflicts", "--target", str(CACHE / "tensorflow"), TENSORFLOW)
+        target = f"--target={CACHE / 'tensorflow'}"
+        pip("install", "--no-compile", "--no-warn-conflicts", target, TENSORFLOW)

@@ -46,7 +46,7 @@ class _Member:
     def __get__(self, instance: object, owner: type) -> Any:
         if ":" in self._new:
             return _find(self._new).__get__(instance, owner)
-        return self if instance is None else getattr(instance, self._new)
+        return getattr(owner, self._new, self) if instance is None else getattr(instance, self._new)
 
 
 class _Kept(SourceFileLoader):

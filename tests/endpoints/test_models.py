@@ -99,7 +99,7 @@ def test_an_endpoint_judges_whole_videos_with_no_run(sieve, server):
     found = sieve("eval", "--conditions=zero_shot", "--config.eval.zero_shot=judge")["zero_shot"]
     assert (found["n"], found["mean_reads"], found["accuracy"]) == (2, 4, 0.5)
     assert found["unparsable"] == 1
-    assert {len(images_of(body)) for body in server.requests} == {3 + 1}
+    assert {len(images_of(body)) for body in server.requests} == {2}  # The distinct frames.
     assert {text_of(b["messages"][0]) for b in server.requests} == {prompts.verifier_prompt(RULES)}
 
 

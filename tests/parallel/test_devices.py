@@ -78,11 +78,8 @@ def assert_same_run(found, expected):
         assert_close(*({k: v for k, v in a.items() if part in k} for a in arrays), tolerance)
 
 
-@pytest.mark.parametrize(
-    "shards",
-    [*(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2)), 4],
-    ids=["8x1", "4x2", "2x4"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("shards", [1, 2, 4], ids=["8x1", "4x2", "2x4"])
 def test_eight_devices(flags, alone, tmp_path, shards):
     mesh = f"--config.runtime.model_shards={shards}"
     launch("grpo", *flags, mesh, f"--workdir={tmp_path}", env=devices(8))

@@ -94,6 +94,7 @@ def test_drafts_change_nothing_under_a_grammar_and_a_nucleus(qwen):
     assert all(each.tokens.ids[-1] == chat.end_of_turn for each in drafted)
 
 
+@pytest.mark.slow
 def test_in_bfloat16_layers_kept_apart_sample_and_train_as_stacked_ones_do(qwen_folder):
     def gap_and_gradient(kernel, chats=None):
         model = load(qwen_folder, "bfloat16", attention=kernel, page_tokens=32, prefill_tokens=128)

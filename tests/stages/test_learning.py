@@ -15,6 +15,7 @@ from sieve_jax import EvidenceStore, Run, evaluate
 from sieve_jax.agent.results import read_results
 from sieve_jax.agent.verifier import Case, verify
 from sieve_jax.evaluation import conditions
+from sieve_jax.files import read_json
 from sieve_jax.models.weight_names import named_leaves
 from sieve_jax.stages.sft import agent_transcripts, next_token_loss
 from sieve_jax.stages.trajectories import FILE, TrainingSet, Trajectory, read_trajectories
@@ -74,7 +75,9 @@ def test_the_judge_keeps_only_packages_with_their_clue(run, training):
         return set(example.clues) & set(trajectory.package(example.evidence))
 
     kept = read_trajectories(run.folder("judge") / FILE)
-    assert all(map(has_clue, kept)) and {t.player for t in kept} == {"teacher", "agent"}
+    assert kept and all(map(has_clue, kept))
+    offered = [read_trajectories(run.folder(step) / FILE) for step in ("teacher", "agent_rollouts")]
+    assert read_json(run.folder("judge") / "report.json")["played"] == sum(map(len, offered))
 
 
 def test_the_verifier_learns_the_labels_of_the_kept_packages(run, training):

@@ -34,7 +34,7 @@ def _run(statements, names):
 
 def loss_and_gradient(algorithm, rewards, logp, old, mask, most_tokens):
     """`rewards` has a row a group; the rest have one a rollout. The gradient is by `logp`."""
-    logp, old, mask = (torch.tensor(x, dtype=torch.float32) for x in (logp, old, mask))
+    logp, old, mask = (torch.tensor(x, dtype=torch.float64) for x in (logp, old, mask))
     logp.requires_grad_()
     usual = {
         **{"loss_type": "grpo", "scale_rewards": "group", "importance_sampling_level": "token"},
@@ -44,13 +44,13 @@ def loss_and_gradient(algorithm, rewards, logp, old, mask, most_tokens):
         **usual | SETTINGS[algorithm],
         multi_objective_aggregation="sum_then_normalize",
         num_generations=rewards.shape[1],
-        reward_weights=torch.ones(1),
+        reward_weights=torch.ones(1, dtype=torch.float64),
         max_completion_length=most_tokens,
         model=_Trainer(),
         args=_Trainer(),
         accelerator=_Trainer(num_processes=1, gather=lambda x: x, reduce=lambda x, **_: x),
         _metrics={"eval": collections.defaultdict(list)},
-        _calculate_rewards=lambda *_: torch.tensor(rewards, dtype=torch.float32).reshape(-1, 1),
+        _calculate_rewards=lambda *_: torch.tensor(rewards, dtype=torch.float64).reshape(-1, 1),
         _get_per_token_logps_and_entropies=lambda *_, **__: (logp, 0 * old, None),
     )
     names = dict.fromkeys(["inputs", "prompts", "completions", "completion_ids_list"])

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import time
@@ -33,6 +34,16 @@ def interrupt(workdir, moment, minutes, how=signal.SIGKILL):
     return process.wait()
 
 
+def test_killed_in_grpo_it_ends_with_the_same_weights(tiny_run, own_run):
+    shutil.rmtree(own_run / "grpo")
+    assert interrupt(own_run, (own_run / "grpo/checkpoints/1").exists, 0) == -signal.SIGKILL
+    train(Run(tiny_config(), own_run))
+    chex.assert_trees_all_equal(
+        *(stored_arrays(f / "grpo/checkpoints") for f in (own_run, tiny_run))
+    )
+
+
+@pytest.mark.slow
 def test_killed_in_every_stage_and_during_a_save_it_ends_with_the_same_weights(tiny_run, tmp_path):
     def saved(stage):
         found = [path.name for path in (tmp_path / stage / "checkpoints").glob("*")]

@@ -132,7 +132,7 @@ def test_a_user_s_policy_has_a_row_in_every_table(sieve, own_run, ideas):
     sieve("eval", f"--workdir={own_run}", "--conditions=majority")
     tables = sieve("report", own_run, "--json")["tables"]
     lacking = [title for title, rows in tables.items() if name not in str(rows)]
-    assert not lacking and {"main", "intervals", "paired", "variants"} <= set(tables)
+    assert not lacking and {"main", "intervals", "paired", "components"} <= set(tables)
     refusal = sieve("eval", f"--workdir={own_run}", f"--conditions={ideas}:wanders", status=2)
     assert "my.py:wanders, on the example 'test-0', failed" in refusal
 

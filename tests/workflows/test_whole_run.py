@@ -108,6 +108,7 @@ def test_after_fetch_a_model_is_found_offline():
     assert list(json.loads(done.stdout)) == [SMOLVLM] and offline.stdout == done.stdout
 
 
+@pytest.mark.slow
 def test_doctor_checks_parity_on_a_checkpoint(qwen_folder):
     found = json.loads(
         launch("doctor", "--config=demo", f"--parity={qwen_folder}", "--json").stdout
