@@ -4,6 +4,7 @@ import json
 import sys
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import lower
 from gpu_compiler import CARDS, compile_only
@@ -16,6 +17,7 @@ CASES = [("8B", 1, 32_768, 80), ("8B", 1, 8192, 80), ("8B", 4, 32_768, 40), ("2B
 
 if __name__ == "__main__":
     cards, found = compile_only(CARDS["h100"], 4), {}
+    jax.default_backend = lambda: "gpu"  # Programs choose their compiler options by it.
     for size, shards, length, gib in CASES:
         spec, limit = memory.shape_of(f"Qwen/Qwen3-VL-{size}-Instruct"), 0.92 * gib * 2**30
         given = spec, jnp.bfloat16, sharding.make_mesh(shards, cards[:shards]), "cudnn"
@@ -31,5 +33,5 @@ if __name__ == "__main__":
                 memory.sampler_bytes(spec, lower.RUNTIME, 2),
                 max(each),
             )
-        print(found, file=sys.stderr)
+            print(each, file=sys.stderr)
     json.dump(found, sys.stdout)
