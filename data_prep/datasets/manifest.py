@@ -20,7 +20,7 @@ from sieve_jax.evidence.records import Label
 
 __all__ = ["read_manifest"]
 
-_LABELS = {"fake": Label.FAKE, "real": Label.REAL, "": None}
+_LABELS = {"fake": Label.FAKE, "real": Label.REAL, "假": Label.FAKE, "真": Label.REAL, "": None}
 _SPLITS = {
     "train": "train",
     "training": "train",
@@ -29,10 +29,18 @@ _SPLITS = {
     "validation": "val",
     "dev": "val",
     "test": "test",
+    "testing": "test",
     "": "test",
 }
 _YEAR_FIRST = re.compile(r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)")
 _OPTIONAL = ("id", "label", "split", "time", "slots")
+_OTHER_NAMES = {
+    "label": ("labels", "class", "annotation", "verdict", "veracity", "target", "标签"),
+    "split": ("splits", "subset", "set", "partition"),
+    "time": ("date", "datetime", "timestamp", "published", "publish_time", "created_at", "日期"),
+}
+_NO_VALUE = ("NaN", "nan", "NaT", "<NA>")  # As pandas prints it.
+_log = logging.getLogger(__name__)
 _SLOT_FIELDS = ("start", "end", "ocr", "asr", "ctx", "key", "thumbnail")
 
 
@@ -42,24 +50,61 @@ def read_manifest(path: Path, config: ConfigDict) -> list[Row]:
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         records = list(tables.read_json(path))
     else:
-        records = list(tables.read_csv(path, required=("video", "claim")))
+        records = list(tables.read_csv(path, ("video", "claim"), _OPTIONAL))
     if not records:
         raise UserError(f"{path} has no rows.")
-    _warn_of_misspelling(path, {name for record in records for name in record.fields})
+    names = list(dict.fromkeys(name for record in records for name in record.fields if name))
+    sources = {name: _source(name, names, records) for name in ("claim", *_OTHER_NAMES)}
+    records = [_renamed(record, sources) for record in records]
     rows = [_row(record, number, config.prep) for number, record in enumerate(records, 1)]
-    if config.data.make_splits and not any(record.text("split") for record in records):
+    _name_the_ignored(path, names, {"video", *_OPTIONAL, *sources.values()})
+    blank = [str(record.place.line) for record in records if not record.text("split")]
+    if 0 < len(blank) < len(records):
+        lines = ", ".join(blank[:20]) + f", and {len(blank) - 20:,} more" * (len(blank) > 20)
+        _log.warning("%s, line %s: the split is blank, so it counts as test.", path, lines)
+    if config.data.make_splits and len(blank) == len(records):
         return _with_splits(rows, records)
     return rows
 
 
-def _warn_of_misspelling(path: Path, names: set[str]) -> None:
-    """Other columns are the user's own, but one named `labels` would be lost without a sign."""
+def _source(field: str, names: list[str], records: list[Record]) -> str:
+    """The field's own column; or else the only one of a like name whose every value fits."""
+
+    def fits(name: str) -> bool:
+        renamed = [_renamed(record, {field: name}) for record in records]
+        try:
+            for record in renamed:
+                if field == "time":
+                    _time(record)
+                else:
+                    choices: dict[str, Any] = _LABELS if field == "label" else _SPLITS
+                    one_of(record.text(field), choices, field, record.place)
+        except UserError:
+            return False
+        return any(record.text(field) for record in renamed)
+
+    others = () if field in names else _OTHER_NAMES.get(field, ())
+    fitting = [name for name in others if name in names and fits(name)]
+    return fitting[0] if len(fitting) == 1 else field
+
+
+def _renamed(record: Record, sources: dict[str, str]) -> Record:
+    fields = record.fields
+    found = {field: fields[name] for field, name in sources.items() if name in fields}
+    found = {field: "" if value in _NO_VALUE else value for field, value in found.items()}
+    return record._replace(fields=fields | found)
+
+
+def _name_the_ignored(path: Path, names: list[str], used: set[str]) -> None:
     absent = [name for name in _OPTIONAL if name not in names]
-    for name in sorted(names):
-        for meant in difflib.get_close_matches(name, absent, n=1, cutoff=0.75):
-            logging.getLogger(__name__).warning(
-                "%s: the column %r is not read. Did you mean %r?", path, name, meant
-            )
+    described = [
+        f"{name[:40]!r}"
+        + "".join(f" (did you mean {m!r}?)" for m in difflib.get_close_matches(name, absent, 1, 0.75))
+        for name in names
+        if name not in used
+    ]
+    if described:
+        _log.warning("%s: these columns are not read: %s.", path, ", ".join(described[:50]))
 
 
 def _row(record: Record, number: int, prep: ConfigDict) -> Row:

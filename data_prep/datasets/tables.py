@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,8 +20,9 @@ _TITLE_ROWS = 20
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 # A claim cut in the middle of an emoji leaves half of it, which is valid JSON and not valid text.
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
-# Numbers are kept as they were written: a 19-digit id does not survive a float.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
+# Numbers are kept as they were written: a 19-digit id does not survive a float. NaN is no value.
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+csv.field_size_limit(_MOST_BYTES)
 
 
 class Record(NamedTuple):
@@ -55,7 +56,8 @@ def read_text(path: Path) -> str:
     if path.stat().st_size > _MOST_BYTES:
         raise UserError(f"{path} is over the limit of 1 GiB for a table. Divide it.")
     try:
-        return path.read_text("utf-8-sig")
+        with path.open("rb") as file:
+            return path.read_text(json.detect_encoding(file.read(4)))
     except UnicodeDecodeError as error:
         place = Place(path, error.object.count(b"\n", 0, error.start) + 1)
         raise place.error(
@@ -83,31 +85,43 @@ def read_json(path: Path) -> Iterator[Record]:
         yield as_record(value, Place(path, line))
 
 
-def read_csv(path: Path, required: Sequence[str]) -> Iterator[Record]:
-    """The rows under the first one that names the `required` columns, whatever separates them."""
+def read_csv(
+    path: Path, required: Sequence[str], optional: Collection[str] = ()
+) -> Iterator[Record]:
+    """The rows under the first one that names the `required` columns, whatever separates them.
+
+    The last of them is prose. The values of `optional` columns are checked by the caller.
+    """
     lines = io.StringIO(read_text(path)).readlines()
     start, separator, header = _find_header(lines, required, path)
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise Place(path, start).error(f"two columns are named {twice[0]!r}.")
     width = max(column for column, name in enumerate(header, 1) if name)
+    advice = f"Put quotation marks around text that holds {separator!r}."
+    after = header.index(required[-1]) + 1
+    unchecked = after < len(header) and header[after] not in (*required, *optional)
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
-    while True:
+    records, first, suspects, regular = [], start, [], False
+    for cells in reader:
+        place, row = Place(path, first + 1), "".join(lines[first : start + reader.line_num])
         first = start + reader.line_num
-        place = Place(path, first + 1)
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            raise place.error(f"{error}. Is a quotation mark left open?") from None
-        if cells is None:
-            return
-        _check_quotes("".join(lines[first : start + reader.line_num]), separator, place)
+        _check_quotes(row, separator, place)
         if any(map(str.strip, cells[width:])) and len(cells) > len(header):
-            raise place.error(
-                f"{len(cells)} values under {len(header)} columns. "
-                f"Put quotation marks around text that holds {separator!r}."
-            )
-        if any(map(str.strip, cells)) and _names(cells) != header:
-            yield Record(dict(zip(header, cells, strict=False)), place)
+            raise place.error(f"{len(cells)} values under {len(header)} columns. {advice}")
+        if not any(map(str.strip, cells)) or _names(cells) == header:
+            continue
+        records.append(Record(dict(zip(header, cells, strict=False)), place))
+        # A cut text shows by a value too many, or by a space after its separator that others lack.
+        spilt = "".join(cells[after : after + 1]).strip()
+        spaced = row.count(f"{separator} ") < len(cells) - 1 and (
+            f"{''.join(cells[after - 1 : after])}{separator} {spilt}" in row
+        )
+        odd = len(cells) > len(header) or spaced
+        suspects += [place] if unchecked and spilt and odd else []
+        regular |= not odd
+    if suspects and (regular or len(records) == 1):
+        raise suspects[0].error(f"the {required[-1]} seems to run into the next column. {advice}")
+    yield from records
 
 
 def _check_quotes(row: str, separator: str, place: Place) -> None:

@@ -54,7 +54,15 @@ def read(tmp_path):
         "Our videos, by claim,,,\n\n" + CLEAN.replace("007", "\n,,,,\n007") + "\n \n",
         CLEAN.replace("007", "id,video,claim,label,split\n007"),
         CLEAN.replace("clips/", ".\\clips\\"),
+        separated("\t").replace("\n", "\r\n").encode("utf-16"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
+        CLEAN.replace("fake", "假").replace("real", "真"),
+        CLEAN.replace("label,split", "Class,subset"),
+        CLEAN.replace("label", "annotation"),
+        CLEAN.replace("c.mp4,,,", "c.mp4,NaN,nan,NaN"),
+        CLEAN.replace("split", "split,page").replace("val\n", f"val,{'x' * 140_000}\n"),
     ],
+    ids=range(19),
 )
 def test_a_table_as_people_save_it_reads_like_a_clean_one(read, text):
     assert read(text) == ROWS
@@ -68,6 +76,7 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(read, text):
         json.dumps(OBJECTS, indent=2, ensure_ascii=False),
         LINES.replace('"7325227052142234886"', "7325227052142234886"),
         LINES.replace('"claim"', '"Claim "'),
+        LINES.replace('""', "NaN").replace("null", "NaN"),
     ],
 )
 def test_json_as_people_save_it_reads_like_a_clean_table(read, text):
@@ -100,7 +109,8 @@ def test_half_an_emoji_is_replaced(read):
         (CLEAN.replace("split", "Label"), "line 1: two columns are named 'label'"),
         (CLEAN.replace("NA", "x" * 20_001), "line 4: the claim has 20,001 characters"),
         (CLEAN.replace("🔥", "").encode("gbk"), "line 2: this is not UTF-8"),
-        (CLEAN.encode("utf-16"), "line 1: this is not UTF-8"),
+        ("video,claim,url\na.mp4,x,u\nb.mp4,one,two,", "line 3: the claim seems to run into"),
+        ("video,claim,url\na.mp4,x,\nb.mp4,one, two", "line 3: the claim seems to run into"),
         ("video,claim\n", "has no rows"),
         ("", "is empty"),
     ],
@@ -147,7 +157,34 @@ def test_splits_without_times_ignore_the_order_of_rows(read):
     assert read(CLEAN, **{"data.make_splits": True}) == ROWS
 
 
-def test_a_misspelt_column_is_pointed_out_and_other_columns_are_not(read, caplog):
-    assert read("video,claim,labels,notes,title\na.mp4,x,fake,,")[0][3] is None
+def test_a_column_of_dates_orders_the_splits(read):
+    rows = [f"{day}.mp4,x,2024-01-{day:02}" for day in range(20, 0, -1)]
+    made = read("\n".join(["video,claim,Date", *rows]), **{"data.make_splits": True})
+    assert [row[4] for row in made] == ["test"] * 3 + ["val"] * 3 + ["train"] * 14
+
+
+@pytest.mark.parametrize(
+    ("columns", "values", "named"),
+    [
+        ("lable,notes", "fake,", "'lable' (did you mean 'label'?), 'notes'"),
+        ("class,date", "1,01/02/2024", "'class', 'date'"),
+        ("class,annotation", "fake,real", "'class', 'annotation'"),
+    ],
+)
+def test_columns_that_are_not_clear_are_ignored_by_name(read, caplog, columns, values, named):
+    assert read(f"video,claim,{columns}\na.mp4,x,{values}")[0][3] is None
     (warning,) = caplog.messages
-    assert warning.endswith("m.csv: the column 'labels' is not read. Did you mean 'label'?")
+    assert warning.endswith(f"m.csv: these columns are not read: {named}.")
+
+
+def test_a_blank_split_among_others_is_pointed_out(read, caplog):
+    read(CLEAN)
+    (warning,) = caplog.messages
+    assert "m.csv, line 5: the split is blank" in warning
+
+
+@pytest.mark.parametrize(
+    "rows", ["a.mp4, x, note\nb.mp4, x,", "a.mp4,x,note,\nb.mp4,x,,", 'a.mp4,"x", note\nb.mp4,x,']
+)
+def test_padding_before_an_unused_column_cuts_no_claim(read, rows):
+    assert [row[2] for row in read(f"video,claim,notes\n{rows}")] == ["x", "x"]
