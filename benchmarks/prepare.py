@@ -1,7 +1,7 @@
 """Preparation, beside the same four models run one after another at their default settings.
 
-    python benchmarks/prepare.py --config=smol --config.prep.shot_weights=FILE [VIDEO...]
-    python benchmarks/prepare.py --config=smol --config.prep.shot_weights=FILE --memory
+    python benchmarks/prepare.py --config=smol [VIDEO...]
+    python benchmarks/prepare.py --config=smol --memory
 
 It times a generated portrait video and any that you give. Both sides have their models loaded
 and warm, as over a dataset. Needs the ffmpeg and espeak-ng programs.
@@ -109,11 +109,11 @@ class Baseline:
     def slots(self, path: Path) -> Slots:
         prep, period = self.prep, 1 / self.prep.samples_per_second
         edges = self.edges(path)
-        blocks = []
+        lines, sizes = [], []
         for picture in self.samples(path):
             (result,) = self.paddle.predict(np.asarray(picture)[..., ::-1].copy())
-            lines = paddle.detections(result, prep.ocr)
-            blocks.append(ocr.join_lines(lines, *picture.size))
+            lines.append(paddle.detections(result, prep.ocr))
+            sizes.append(picture.size)
         with av.open(path) as container:
             has_sound = bool(container.streams.audio)
         torch.manual_seed(0)
@@ -128,8 +128,9 @@ class Baseline:
         found = []
         said = speech.assign(segments, edges, prep.speech.nearby_seconds)
         for (start, end), spoken in zip(itertools.pairwise(edges), said, strict=True):
-            inside = [each for index, each in enumerate(blocks) if start <= index * period < end]
-            texts = [item.text for item in ocr.rank(ocr.track(inside, period), prep.ocr)]
+            inside = [index for index in range(len(lines)) if start <= index * period < end]
+            items = ocr.items_of([lines[i] for i in inside], [sizes[i] for i in inside], period)
+            texts = [item.text for item in ocr.rank(items, prep.ocr)]
             found.append((end, text_cell(texts, prep.cell_chars).text, spoken.text))
         return found
 

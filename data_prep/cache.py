@@ -15,15 +15,12 @@ from data_prep import model_files
 from data_prep.datasets.rows import FrameFile, Video
 from data_prep.errors import VideoError
 from sieve_jax.errors import UserError
-from sieve_jax.evidence.records import Evidence
+from sieve_jax.evidence.records import EXTRACTORS, Evidence
 from sieve_jax.evidence.schema import decode_evidence, encode_evidence
 from sieve_jax.evidence.tfrecord import frame_record, unframe_record
 from sieve_jax.files import atomic_write
 
 __all__: list[str] = []
-
-# Raise it when the entries' encoding changes, or a change of code changes the evidence.
-_FORMAT = 1
 
 
 def digest(value: Any) -> str:
@@ -51,8 +48,8 @@ def check_files(video: Video, limits: ConfigDict) -> None:
 
 
 class Cache:
-    def __init__(self, directory: Path, prep: ConfigDict) -> None:
-        self._directory, self._prep = directory / f"v{_FORMAT}", prep
+    def __init__(self, directory: Path, prep: ConfigDict, version: int = EXTRACTORS) -> None:
+        self._directory, self._prep, self._version = directory / f"v{version}", prep, version
 
     def key(self, video: Video, read: bool = True) -> str | None:
         """Raises `VideoError`. Unless `read`, None for a video that nobody has hashed yet."""
@@ -66,7 +63,7 @@ class Cache:
         if None in contents.values():
             return None
         if not video.slots:
-            return digest([_FORMAT, contents[video.path], self.recipe])
+            return digest([self._version, contents[video.path], self.recipe])
 
         def described(value: Any) -> Any:
             if isinstance(value, FrameFile):
@@ -74,7 +71,7 @@ class Cache:
             return list(map(described, value)) if isinstance(value, tuple) else value
 
         sizes = self._prep.frames.to_dict(), self._prep.cell_chars
-        return digest([_FORMAT, described(video.slots), sizes])
+        return digest([self._version, described(video.slots), sizes])
 
     @functools.cached_property
     def recipe(self) -> dict[str, Any]:

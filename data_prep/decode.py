@@ -2,17 +2,17 @@
 
 import collections
 import contextlib
-import functools
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
 from ml_collections import ConfigDict
 
-from data_prep.errors import VideoError
+from data_prep.errors import VideoError, printable
+from data_prep.pictures import Orientation, shown_frame
 
 __all__ = ["AUDIO_RATE"]
 
@@ -25,6 +25,8 @@ _CUT_OFF = ("partial file", "ended prematurely")
 _MOST_DAMAGED = 0.05
 # A timestamp that falls back by more than this is a new recording, not a frame out of order.
 _RESTART_SECONDS = 0.5
+_MEMORY = 2 * AUDIO_RATE
+_log = logging.getLogger(__name__)
 
 
 class VideoFrame(NamedTuple):
@@ -32,29 +34,22 @@ class VideoFrame(NamedTuple):
     end: float
     raw: av.VideoFrame
     pixel_aspect: float
+    orientation: Orientation | None = None  # None: the frame's own.
 
-    def rgb(self, width: int, height: int) -> np.ndarray:
-        """The frame upright, as a player shows it, stretched to this size."""
-        turns = round(self.raw.rotation / 90)
-        if turns % 2:
-            width, height = height, width
-        scaled = _scaler(width, height).reformat(
-            self.raw, width, height, "rgb24", interpolation="BICUBIC", threads=1
-        )
-        return np.ascontiguousarray(np.rot90(scaled.to_ndarray(), turns))
+    def rgb(self, width: int, height: int, exact_colours: bool = True) -> np.ndarray:
+        """The frame as a player shows it, stretched to this size."""
+        return shown_frame(self.raw, self._turn, width, height, exact_colours)
 
     def size(self, long_side: int) -> tuple[int, int]:
         """The upright width and height, shrunk to fit `long_side`."""
         sides = self.raw.width * self.pixel_aspect, self.raw.height
         scale = min(long_side / max(sides), 1)
         width, height = (max(round(side * scale), 1) for side in sides)
-        return (height, width) if round(self.raw.rotation / 90) % 2 else (width, height)
+        return (height, width) if self._turn.transposed else (width, height)
 
-
-@functools.lru_cache(maxsize=4)
-def _scaler(width: int, height: int) -> VideoReformatter:
-    """One for each size: setting a scaler up takes longer than shrinking a frame with it."""
-    return VideoReformatter()
+    @property
+    def _turn(self) -> Orientation:
+        return self.orientation or Orientation.of(self.raw)
 
 
 class Sound(NamedTuple):
@@ -67,7 +62,7 @@ def decode(path: Path, limits: ConfigDict, threads: int = 0) -> Iterator[VideoFr
     try:
         _survey(path, limits)
         with _open(path, limits) as container:
-            yield from _decode(container, limits, threads)
+            yield from _decode(container, path, limits, threads)
     except av.FFmpegError as error:
         raise VideoError(f"cannot be decoded: {error.strerror}") from None
 
@@ -91,14 +86,15 @@ def _open(path: Path, limits: ConfigDict) -> Iterator[Any]:
 
 
 def _streams(container: Any) -> tuple[Any, Any]:
-    """The video stream, which cover art is not, and the audio stream or None."""
+    """The video stream, which cover art is not, and the best sound that has a decoder, or None."""
     cover = av.stream.Disposition.attached_pic
     videos = [stream for stream in container.streams.video if not stream.disposition & cover]
     if not videos:
         raise VideoError("has no video stream: it is audio only")
     if videos[0].codec_context is None:
         raise VideoError("uses a video codec that FFmpeg cannot decode")
-    return videos[0], container.streams.best("audio")
+    sounds = container.streams.best("audio"), *container.streams.audio
+    return videos[0], next((sound for sound in sounds if sound and sound.codec_context), None)
 
 
 def _check_size(width: int, height: int, limits: ConfigDict) -> None:
@@ -133,13 +129,19 @@ def _survey(path: Path, limits: ConfigDict) -> None:
         raise VideoError("is truncated: the file ends in the middle of the video")
 
 
-def _decode(container: Any, limits: ConfigDict, threads: int) -> Iterator[VideoFrame | Sound]:
+def _decode(
+    container: Any, path: Path, limits: ConfigDict, threads: int
+) -> Iterator[VideoFrame | Sound]:
     video, audio = _streams(container)
+    if container.streams.audio and not audio:
+        _log.warning("%s has no ASR: FFmpeg has no decoder for its sound.", printable(path))
     video.thread_type, video.thread_count = "AUTO", threads
     aspect, mixer = float(video.sample_aspect_ratio or 1), _Mixer()
     usual_seconds = 1 / float(video.guessed_rate or 25)
     sound, picture = _Clock(limits), _Clock(limits)
-    for kind, frame in _frames(container, [video, audio] if audio else [video]):
+    # Reading a frame's matrix keeps the frame alive until a collection, so each is read once.
+    turns: dict[int, Orientation] = {}
+    for kind, frame in _frames(container, [video, audio] if audio else [video], path):
         if kind == "audio":
             start, _ = sound.span(frame.time, frame.samples / frame.sample_rate)
             yield Sound(start, mixer.mono(frame))
@@ -149,7 +151,9 @@ def _decode(container: Any, limits: ConfigDict, threads: int) -> Iterator[VideoF
             # AVI stores no time of showing, and FFmpeg's stand-in shuffles reordered frames.
             stamp = frame.dts if container.format.name == "avi" else frame.pts
             time = None if stamp is None else float(stamp * video.time_base)
-            yield VideoFrame(*picture.span(time, seconds), frame, aspect)
+            if frame.rotation not in turns:
+                turns[frame.rotation] = Orientation.of(frame)
+            yield VideoFrame(*picture.span(time, seconds), frame, aspect, turns[frame.rotation])
 
 
 class _Clock:
@@ -171,7 +175,7 @@ class _Clock:
         return self._start, self._end
 
 
-def _frames(container: Any, streams: list[Any]) -> Iterator[tuple[str, Any]]:
+def _frames(container: Any, streams: list[Any], path: Path) -> Iterator[tuple[str, Any]]:
     packets: collections.Counter[str] = collections.Counter()
     damaged: collections.Counter[str] = collections.Counter()
     for packet in container.demux(*streams):
@@ -179,24 +183,38 @@ def _frames(container: Any, streams: list[Any]) -> Iterator[tuple[str, Any]]:
         packets[kind] += 1
         try:
             frames = packet.decode()
-        except av.InvalidDataError:
+        except av.FFmpegError as error:
+            if kind == "video" and not isinstance(error, av.InvalidDataError):
+                raise
             damaged[kind] += 1
         else:
             yield from ((kind, frame) for frame in frames)
     for kind, count in damaged.items():
+        fault = f"{count} of {packets[kind]} {kind} packets do not decode"
         if count > _MOST_DAMAGED * packets[kind]:
-            raise VideoError(f"is corrupt: {count} of {packets[kind]} {kind} packets do not decode")
+            if kind == "video":
+                raise VideoError(f"is corrupt: {fault}")
+            _log.warning("%s loses speech: %s.", printable(path), fault)
 
 
 class _Mixer:
-    """Resamples sound whose rate or channels may change part of the way through."""
+    """Makes any channels one. Their rate or number may change part of the way through."""
 
     def __init__(self) -> None:
         self._resamplers: dict[tuple[str, str, int], av.AudioResampler] = {}
+        self._products = np.zeros(())  # Of each channel with each, over the last seconds.
 
     def mono(self, frame: av.AudioFrame) -> np.ndarray:
         form = frame.format.name, frame.layout.name, frame.sample_rate
+        count = len(frame.layout.channels)
         if form not in self._resamplers:
-            self._resamplers = {form: av.AudioResampler("s16", "mono", AUDIO_RATE)}
+            self._resamplers = {form: av.AudioResampler("s16", frame.layout, AUDIO_RATE)}
+            self._products = np.zeros((count, count))
         pieces = [piece.to_ndarray()[0] for piece in self._resamplers[form].resample(frame)]
-        return np.concatenate([np.zeros(0, np.int16), *pieces])
+        samples = np.concatenate([np.zeros(0), *pieces]).reshape(-1, count)
+        self._products = self._products * np.exp(-len(samples) / _MEMORY) + samples.T @ samples
+        # A silent channel would only dilute the others, and one of opposite phase cancel them.
+        power = self._products.diagonal()
+        opposed = self._products[power.argmax()] < -0.5 * np.sqrt(power * power.max())
+        weights = np.where(opposed, -1, 1) / np.sum(power >= 0.01 * power.max())
+        return np.clip(samples @ weights, -32768, 32767).round().astype(np.int16)

@@ -111,13 +111,11 @@ class Extractor:
         ]
 
     def _ocr_items(self, footage: Footage, read: list[int]) -> list[ocr.Item]:
-        @functools.cache
-        def blocks(index: int) -> list[ocr.Detection]:
-            picture = footage.picture(index)
-            return ocr.join_lines(self._text_model.lines(picture), *picture.size)
-
-        found = [blocks(footage.samples[index].picture) for index in read]
-        return ocr.rank(ocr.track(found, 1 / self._prep.samples_per_second), self._prep.ocr)
+        lines = functools.cache(lambda index: self._text_model.lines(footage.picture(index)))
+        pictures = [footage.samples[index].picture for index in read]
+        sizes = [footage.picture(index).size for index in pictures]
+        found = ocr.items_of([*map(lines, pictures)], sizes, 1 / self._prep.samples_per_second)
+        return ocr.rank(found, self._prep.ocr)
 
     @functools.cached_property
     def _device(self) -> "torch.device":

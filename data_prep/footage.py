@@ -126,7 +126,7 @@ class Footage:
         self.audio_length = self._audio.tell() // 2
 
     def _add_frame(self, frame: VideoFrame) -> None:
-        miniature = frame.rgb(_MINIATURE[1], _MINIATURE[0])
+        miniature = frame.rgb(_MINIATURE[1], _MINIATURE[0], exact_colours=False)
         self._miniatures.write(miniature.tobytes())
         difference = np.abs(miniature - self._last_miniature).mean() / 255
         self._differences.append(difference if self._times else 0.0)

@@ -4,12 +4,13 @@ import warnings
 from collections.abc import Sequence
 
 from ml_collections import ConfigDict
-from PIL import Image, ImageOps
+from PIL import Image
 
 from data_prep.cells import text_cell
 from data_prep.datasets.rows import FrameFile, ImportedSlot
 from data_prep.errors import VideoError
 from data_prep.frames import stored_frame
+from data_prep.pictures import shown_image
 from sieve_jax.evidence.records import Cell, Evidence, Frame, Slot
 
 __all__: list[str] = []
@@ -44,6 +45,6 @@ def _frame(file: FrameFile, pixels: int, limits: ConfigDict) -> Frame:
         ):
             if image.width * image.height > limits.pixels:
                 raise VideoError(f"has a frame, {file.path}, over prep.limits.pixels")
-            return stored_frame(ImageOps.exif_transpose(image).convert("RGB"), file.time, pixels)
+            return stored_frame(shown_image(image), file.time, pixels)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise VideoError(f"has a frame, {file.path}, that cannot be read: {error}") from None

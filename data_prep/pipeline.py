@@ -21,8 +21,9 @@ from data_prep.machine import worker_count
 from data_prep.model_files import find_models
 from data_prep.summary import ChannelCounts, label_counts
 from data_prep.workers import extract_all
+from sieve_jax.configs.load import flatten
 from sieve_jax.errors import UserError
-from sieve_jax.evidence.records import Evidence, Example
+from sieve_jax.evidence.records import EXTRACTORS, Evidence, Example
 from sieve_jax.evidence.store import EvidenceStore, write_store
 from sieve_jax.files import write_rows
 
@@ -47,6 +48,8 @@ def prepare(
     With `workers` None, there are as many as the machine has room for.
     """
     videos = list(dict.fromkeys(row.video for row in dataset.rows))
+    if earlier := _of_earlier_extractors(dataset, prep, out, cache or out / "cache"):
+        return earlier
     batch = _Batch(Cache(cache or out / "cache", prep), prep, workers)
     if shard:
         share = videos[shard[0] :: shard[1]]
@@ -64,6 +67,27 @@ def prepare(
             return _conclude(out, before, batch)
         batch.extract(videos)
     return _conclude(out, _write(dataset, prep, out, batch), batch)
+
+
+def _of_earlier_extractors(
+    dataset: Dataset, prep: ConfigDict, out: Path, cache: Path
+) -> dict[str, Any] | None:
+    """The summary of an earlier release's records of these inputs, which stay as they are."""
+    source = sound_source(out, lambda s: "inputs" in s and s.get("extractors", 1) != EXTRACTORS)
+    if not source:
+        return None
+    then, log = ConfigDict(source["settings"]), logging.getLogger(__name__)
+    now, ignored = flatten(prep), ("limits.", "needs_shot_weights")  # Its default has changed.
+    if all(now[k] == value for k, value in flatten(then).items() if not k.startswith(ignored)):
+        batch = _Batch(Cache(cache, then, source.get("extractors", 1)), then, 1)
+        batch.identify(dict.fromkeys(row.video for row in dataset.rows))
+        if _inputs(dataset.rows, batch.keys) == source["inputs"]:
+            log.warning("%s is of an earlier release's extractors, and stays as it is.", out)
+            failed = (video for video, key in batch.keys.items() if key in source["failed"])
+            batch.failures |= dict.fromkeys(failed, "failed under those extractors")
+            return {"written": True, **source["summary"], **batch.report()}
+    log.warning("%s is of an earlier release's extractors, so every video is prepared anew.", out)
+    return None
 
 
 def current_source(out: Path, inputs: str) -> dict[str, Any] | None:
@@ -204,6 +228,7 @@ def _write(dataset: Dataset, prep: ConfigDict, out: Path, batch: _Batch) -> dict
     source = {
         "dataset": dataset.name,
         "settings": prep.to_dict(),
+        "extractors": EXTRACTORS,
         "libraries": _versions(),
         "inputs": _inputs(dataset.rows, batch.keys),
         "failed": sorted(batch.failed_keys()),

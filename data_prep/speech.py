@@ -3,13 +3,17 @@
 import bisect
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-__all__ = ["Segment", "restore_times"]
+__all__ = ["Segment", "Span", "joined", "restore_times", "runs_of_a_language"]
 
 # A phrase said six times running. It starts with a letter, so that no number loses its zeros.
 _LOOP = re.compile(r"([^\W\d].{0,199}?)((?:\s*\1){2})(?:\s*\1){3,}")
+_LIKELY, _RULED_OUT = 0.5, 0.1  # A language's probabilities.
+
+Span = tuple[int, int]
 
 
 class Segment(NamedTuple):
@@ -68,3 +72,29 @@ def restore_times(
             first, last = spoken[0].start + shift, spoken[-1].end + shift
             segments.append(Segment(max(first, start), min(last, end), text))
     return segments
+
+
+def runs_of_a_language(
+    spans: Sequence[Span], guesses: Sequence[Mapping[str, float]]
+) -> list[list[Span]]:
+    """A run ends before an utterance that is likely in a language which the run is surely not in.
+
+    A guess gives each language's probability, or is empty.
+    """
+    runs: list[list[Span]] = [[]]
+    heard: list[Mapping[str, float]] = []
+    for span, guess in zip(spans, guesses, strict=True):
+        likely = [language for language, chance in guess.items() if chance >= _LIKELY]
+        if likely and heard and statistics.fmean(each[likely[0]] for each in heard) < _RULED_OUT:
+            runs, heard = [*runs, []], []
+        runs[-1].append(span)
+        heard += [guess] if guess else []
+    return runs
+
+
+def joined(spans: Sequence[Span], gap: int) -> list[Span]:
+    """Neighbours that are less than `gap` apart become one."""
+    found = [spans[0]]
+    for start, end in spans[1:]:
+        found.append((found.pop()[0] if start - found[-1][1] < gap else start, end))
+    return found

@@ -99,7 +99,9 @@ def _name_the_ignored(path: Path, names: list[str], used: set[str]) -> None:
     absent = [name for name in _OPTIONAL if name not in names]
     described = [
         f"{name[:40]!r}"
-        + "".join(f" (did you mean {m!r}?)" for m in difflib.get_close_matches(name, absent, 1, 0.75))
+        + "".join(
+            f" (did you mean {m!r}?)" for m in difflib.get_close_matches(name, absent, 1, 0.75)
+        )
         for name in names
         if name not in used
     ]

@@ -21,7 +21,9 @@ _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 # A claim cut in the middle of an emoji leaves half of it, which is valid JSON and not valid text.
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 # Numbers are kept as they were written: a 19-digit id does not survive a float. NaN is no value.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+_DECODER = json.JSONDecoder(
+    parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
+)
 csv.field_size_limit(_MOST_BYTES)
 
 

@@ -12,7 +12,8 @@ import yaml
 from ml_collections import ConfigDict
 from PIL import Image
 
-from data_prep.ocr import Box, Detection, credible
+from data_prep.layout import Box, Detection
+from data_prep.ocr import credible
 
 __all__ = ["TextModel"]
 
@@ -38,7 +39,7 @@ def _model_name(folder: Path) -> str:
 
 
 def detections(result: Any, rules: ConfigDict) -> list[Detection]:
-    """The credible lines of one of the pipeline's results, in reading order."""
+    """The credible lines of one of the pipeline's results."""
     found = zip(result["rec_texts"], result["rec_boxes"], result["rec_scores"], strict=True)
     lines = (Detection(text.strip(), Box(*map(float, box)), score) for text, box, score in found)
     return [line for line in lines if credible(line, rules)]

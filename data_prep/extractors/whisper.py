@@ -9,17 +9,22 @@ import numpy as np
 import safetensors.torch
 import torch
 import whisper
+from torch.nn.functional import gelu
 
 from data_prep.decode import AUDIO_RATE
 from data_prep.footage import Footage
-from data_prep.speech import Segment, restore_times
+from data_prep.speech import Segment, Span, joined, restore_times, runs_of_a_language
 
 __all__ = ["SpeechModel"]
 
 # Sound is transcribed five minutes at a time, which bounds memory and leaves short videos whole.
 _BLOCK = 300 * AUDIO_RATE
-# Pauses shorter than this stay in, and each stretch keeps a margin, so sentences stay intact.
-_PAUSE_MS, _MARGIN_MS = 2000, 400
+# Each stretch keeps a margin, and pauses between margins up to this stay in, so sentences stay intact.
+_PAUSE, _MARGIN_MS = int(1.2 * AUDIO_RATE), 400
+_BREATH_MS = 500  # After a pause this long, the language may change.
+# Less than the first does not show an utterance's language, and the second is enough.
+_WORD, _GLANCE = 2 * AUDIO_RATE, 6 * AUDIO_RATE
+_BABBLE = -1.5  # A window's mean log-probability. Whisper itself retries below -1.
 # transformers' names for the weights, and openai-whisper's. Order matters.
 _RENAMES = {
     "model.": "",
@@ -114,19 +119,42 @@ class SpeechModel:
             voiced = self._find_voice(
                 audio,
                 self._voice_model,
-                min_silence_duration_ms=_PAUSE_MS,
+                min_silence_duration_ms=_BREATH_MS,
                 speech_pad_ms=_MARGIN_MS,
             )
-            if not voiced:
-                continue
-            spans = np.array([(span["start"], span["end"]) for span in voiced])
-            stretches = ((first + spans) / AUDIO_RATE + footage.audio_start).tolist()
-            for segment in self._segments(np.concatenate([audio[a:b] for a, b in spans])):
-                words = [Segment(w["start"], w["end"], w["word"]) for w in segment["words"]]
-                segments += restore_times(words, stretches)
+            for said in self._by_language(audio, [(v["start"], v["end"]) for v in voiced]):
+                spans = np.array(joined(said, _PAUSE))
+                stretches = ((first + spans) / AUDIO_RATE + footage.audio_start).tolist()
+                for segment in self._segments(np.concatenate([audio[a:b] for a, b in spans])):
+                    words = [Segment(w["start"], w["end"], w["word"]) for w in segment["words"]]
+                    segments += restore_times(words, stretches)
         return segments
+
+    def _by_language(self, audio: np.ndarray, spans: list[Span]) -> list[list[Span]]:
+        """Runs of utterances. Whisper then finds each run's language as it would a whole file's."""
+        if self._options["language"] or len(spans) < 2 or not self._whisper.is_multilingual:
+            return [spans] if spans else []
+        return runs_of_a_language(spans, [self._glance(audio[a:b]) for a, b in spans])
+
+    @torch.no_grad()
+    def _glance(self, audio: np.ndarray) -> dict[str, float]:
+        """Each language's probability. The encoder is run on a few seconds, not its usual 30."""
+        if len(audio) < _WORD:
+            return {}
+        model, encoder = self._whisper, self._whisper.encoder.encoder
+        silence = np.zeros(AUDIO_RATE, np.float32)
+        mel = whisper.log_mel_spectrogram(np.append(audio[:_GLANCE], silence), model.dims.n_mels)
+        x = gelu(encoder.conv2(gelu(encoder.conv1(mel[None].to(model.device))))).mT
+        x = x + encoder.positional_embedding[: x.shape[1]]
+        for block in encoder.blocks:
+            x = block(x)
+        tokenizer = whisper.tokenizer.get_tokenizer(True, num_languages=model.num_languages)
+        start = torch.tensor([[tokenizer.sot]], device=model.device)
+        logits = model.logits(start, encoder.ln_post(x))[0, 0, list(tokenizer.all_language_tokens)]
+        return dict(zip(tokenizer.all_language_codes, logits.softmax(0).tolist(), strict=True))
 
     def _segments(self, audio: np.ndarray) -> list[dict[str, Any]]:
         # Whisper escapes a loop by sampling. The seed keeps a video's text apart from its batch.
         torch.manual_seed(0)
-        return self._whisper.transcribe(audio, word_timestamps=True, **self._options)["segments"]
+        heard = self._whisper.transcribe(audio, word_timestamps=True, **self._options)
+        return [segment for segment in heard["segments"] if segment["avg_logprob"] > _BABBLE]

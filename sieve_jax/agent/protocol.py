@@ -30,7 +30,7 @@ _REPLY = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """The `env`, `protocol` and `prompts` sections of a config."""
+    """The `env`, `protocol`, `prompts` and `novelty` sections of a config."""
 
     limits: env.Limits
     transcript: str
@@ -45,11 +45,17 @@ class Rules:
     texts: Mapping[str, str] = dataclasses.field(
         default_factory=lambda: prompt_set("en"), repr=False, hash=False
     )
+    fold_scripts: bool = True
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> "Rules":
         fill_prompts(config)
-        return cls(env.Limits(**config.env), **config.protocol, texts=config.prompts.to_dict())
+        return cls(
+            env.Limits(**config.env),
+            **config.protocol,
+            **config.novelty,
+            texts=config.prompts.to_dict(),
+        )
 
 
 class Move(NamedTuple):

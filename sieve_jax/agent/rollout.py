@@ -55,7 +55,7 @@ def play(episodes: Sequence[Episode], policy: Policy, rules: Rules) -> None:
     """Plays fresh episodes to their ends, filling them in."""
     if not episodes:
         return
-    board = _Board(episodes, rules.limits)
+    board = _Board(episodes, rules)
     refused = {}
     for row, episode in enumerate(episodes):
         episode.legal = board.legal(row)
@@ -114,14 +114,17 @@ def _show(episode: Episode, board: "_Board", row: int, policy: Policy, rules: Ru
 class _Board:
     """The environment states of a batch of episodes, readable on the host."""
 
-    def __init__(self, episodes: Sequence[Episode], limits: env.Limits) -> None:
+    def __init__(self, episodes: Sequence[Episode], rules: Rules) -> None:
         slots = max(_LEAST_SLOTS, *(len(episode.evidence.slots) for episode in episodes))
         examples = {id(episode.example): episode.example for episode in episodes}
-        spaces = {key: evidence_space(e.evidence, e.claim, slots) for key, e in examples.items()}
+        spaces = {
+            key: evidence_space(e.evidence, e.claim, slots, rules.fold_scripts)
+            for key, e in examples.items()
+        }
         rows = [spaces[id(episode.example)] for episode in episodes]
         rows += rows[:1] * (power_bucket(len(rows), _LEAST_EPISODES) - len(rows))
         self._space = env.EvidenceSpace(*map(np.stack, zip(*rows, strict=True)))
-        self._limits, self._state = limits, jax.device_get(_reset(self._space))
+        self._limits, self._state = rules.limits, jax.device_get(_reset(self._space))
         self._advance({})
 
     def commit(self, actions: dict[int, int]) -> None:

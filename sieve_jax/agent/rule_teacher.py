@@ -57,7 +57,9 @@ def _by_signals(example: Example, rng: np.random.Generator) -> list[Address]:
     evidence = example.evidence
     texts = [address for address in evidence.addresses() if evidence[address].texts]
     frames = [address for address in evidence.addresses() if address not in texts]
-    texts.sort(key=lambda address: -novel_chars(evidence[address].text, example.claim))
+    texts.sort(
+        key=lambda address: -novel_chars(evidence[address].text, example.claim, fold_scripts=False)
+    )
     frames.sort(
         key=lambda a: (evidence.slots[a.slot].start - evidence.slots[a.slot].end) * rng.random()
     )

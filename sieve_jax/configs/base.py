@@ -16,7 +16,7 @@ __all__: list[str] = []
 
 # A run that is older than a setting counts as having had its default below. If a new setting's
 # default changes what is made, list here, by its dotted name, the value that does as before.
-BEFORE_THEY_EXISTED: dict[str, Any] = {}
+BEFORE_THEY_EXISTED: dict[str, Any] = {"novelty.fold_scripts": False}
 
 
 def paper_config(name: str) -> ConfigDict:
@@ -47,6 +47,7 @@ def paper_config(name: str) -> ConfigDict:
         "sft_agent": {**_sft(epochs=1.0), "generated": 0},
         "sft_verifier": {**_sft(epochs=2.0), "agent_rollouts": 2},
         "reward": reward_defaults(),
+        "novelty": {"fold_scripts": True},  # Ours: Traditional Chinese counts as its Simplified.
         "grpo": {
             "algorithm": "sieve",  # Another of `algorithms.ALGORITHMS`, or "file.py:name".
             "steps": 100,

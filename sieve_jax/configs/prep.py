@@ -33,6 +33,7 @@ def prep_defaults() -> dict[str, Any]:
             "min_area": 0.015,
             "min_confidence": 0.5,  # Ours.
             "min_lone_confidence": 0.98,  # Ours: for a line of one character.
+            "min_item_confidence": 0.75,  # Ours: the mean over an item's lines and samples.
             "detector_side": 640,  # Ours: pixels, along the frame's long side.
             "weights": {
                 "seconds": 0.25,
@@ -43,7 +44,7 @@ def prep_defaults() -> dict[str, Any]:
             },
             "full_marks": {"seconds": 5.0, "area": 0.1, "chars": 20},
         },
-        "speech": {"language": "", "nearby_seconds": 1.0},  # No language: detect each video's.
+        "speech": {"language": "", "nearby_seconds": 1.0},  # No language: detect each stretch's.
         "frames": {"context": 3, "pixels": 262_144, "thumbnail_pixels": 65_536},  # Ours: sizes.
         "cell_chars": 2000,  # Ours.
         # Input past these is refused. They change no evidence, so changing them redoes nothing.
@@ -62,5 +63,4 @@ def smol_prep() -> dict[str, Any]:
     return {
         "ocr_models": "PaddlePaddle/PP-OCRv6_small",
         "speech_model": "openai/whisper-base",
-        "needs_shot_weights": False,
     }

@@ -4,9 +4,22 @@ import dataclasses
 import enum
 from typing import NamedTuple
 
-__all__ = ["CHANNELS", "SPLITS", "Address", "Cell", "Evidence", "Example", "Frame", "Label", "Slot"]
+__all__ = [
+    "CHANNELS",
+    "EXTRACTORS",
+    "SPLITS",
+    "Address",
+    "Cell",
+    "Evidence",
+    "Example",
+    "Frame",
+    "Label",
+    "Slot",
+]
 
 CHANNELS = ("OCR", "ASR", "CTX", "KEY")
+# Raise it when a change of code changes the cells that a video gives. Records that name none are of 1.
+EXTRACTORS = 2
 SPLITS = ("train", "val", "test")
 
 

@@ -90,6 +90,7 @@ def _filled(entry: Entry) -> Entry:
     own = entry.evaluated.settings
     has = {name.partition(".")[0] for name in own} & {"protocol", "reward", "grpo"}
     has |= {"prompts"} if "protocol" in has else set()
+    has |= {"novelty"} if "reward" in has else set()
     old = {k: v for k, v in old_behaviour().items() if k.partition(".")[0] in has}
     return entry._replace(evaluated=dataclasses.replace(entry.evaluated, settings=old | own))
 

@@ -82,7 +82,7 @@ STEPS = {
     ),
     "grpo": Step(
         steps.grpo,
-        f"{EPISODES} prompts.verifier agent.lora reward grpo",
+        f"{EPISODES} prompts.verifier agent.lora reward novelty grpo",
         {"agent": ("sft_agent",), "verifier": ("sft_verifier",)},
         plays="agent verifier",
         user_code=steps.grpo_code,

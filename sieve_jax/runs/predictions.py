@@ -34,7 +34,7 @@ from sieve_jax.training import checkpoints
 __all__ = ["Predictions", "checked_labels"]
 
 _FORMAT = 1
-_SETTINGS = f"{EPISODES} prompts.verifier eval.temperature eval.top_p"
+_SETTINGS = f"{EPISODES} prompts.verifier novelty eval.temperature eval.top_p"
 
 
 class Predictions:

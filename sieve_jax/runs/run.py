@@ -6,11 +6,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from absl import logging
 from ml_collections import ConfigDict
 
 from sieve_jax import files
 from sieve_jax.agent.protocol import Rules
-from sieve_jax.configs.load import flatten
+from sieve_jax.configs.load import flatten, with_overrides
 from sieve_jax.endpoints.journal import Journal
 from sieve_jax.evidence.store import EvidenceStore
 from sieve_jax.parallel import hosts
@@ -40,7 +41,8 @@ class Run:
         models: ModelLoader | None = None,
     ) -> None:
         """Runs that are given the same `models` load each base model once."""
-        self.config, self.workdir = config, files.local_path(workdir)
+        self.workdir = files.local_path(workdir)
+        self.config = config = _as_it_was_begun(config, self.workdir / "grpo")
         self.sources = sources or Sources()
         self.rules = Rules.from_config(config)
         self.borrowed = self.sources.borrowed(self.workdir)
@@ -155,3 +157,12 @@ class Run:
     def _calls(self, step: str) -> Path:
         # Outside the step's folder, so that deleting that to redo the step loses no paid call.
         return self.workdir / "calls" / f"{step}.jsonl"
+
+
+def _as_it_was_begun(config: ConfigDict, grpo: Path) -> ConfigDict:
+    """A preset's newer default does not change the reward of a run that GRPO trained without it."""
+    stored = step_record.read(grpo).get("settings")
+    if not stored or "novelty.fold_scripts" in stored or not config.novelty.fold_scripts:
+        return config
+    logging.warning("%s is older than config.novelty.fold_scripts, which stays false.", grpo)
+    return with_overrides(config, {"novelty.fold_scripts": False})

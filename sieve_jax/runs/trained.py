@@ -1,12 +1,15 @@
 """The models that give a verdict, and what whoever reads it should know about them."""
 
 import functools
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ml_collections import ConfigDict
 
 from sieve_jax.configs.load import old_behaviour
 from sieve_jax.errors import UserError
+from sieve_jax.evidence.records import EXTRACTORS
 from sieve_jax.models.hub import model_spec
 from sieve_jax.models.model import Model
 from sieve_jax.models.peft_format import is_peft_adapter
@@ -14,11 +17,17 @@ from sieve_jax.runs import step_record
 from sieve_jax.runs.graph import settings_for
 from sieve_jax.runs.loader import SCRATCH, ModelLoader, require
 
-__all__ = ["Trained"]
+__all__ = ["Trained", "extractors_of"]
 
 _ROLES = ("agent", "verifier")
 # More room changes nothing that a model was taught.
 _MAY_DIFFER = ("protocol.context", "protocol.reply_tokens")
+
+
+def extractors_of(settings: Mapping[str, Any]) -> int | None:
+    """The version that made a step's records; None unless `prepare` made them."""
+    prepared = "input.evidence.inputs" in settings
+    return settings.get("input.evidence.extractors", 1) if prepared else None
 
 
 class Trained:
@@ -70,6 +79,13 @@ class Trained:
             found.append(
                 "This run was trained on generated data, so its verdicts say nothing about real "
                 "videos."
+            )
+        if any(
+            extractors_of(stored) not in (None, EXTRACTORS) for stored in self._settings.values()
+        ):
+            found.append(
+                "This run was trained on cells from an earlier release's extractors, which read "
+                "some videos otherwise."
             )
         if "agent" in roles and self._settings.get("sft_agent") and "grpo" not in self._folders:
             found.append("This agent has had supervised training only, without GRPO.")

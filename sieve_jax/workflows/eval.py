@@ -26,6 +26,7 @@ from sieve_jax.runs.graph import EXHAUSTIVE
 from sieve_jax.runs.predictions import Predictions, checked_labels
 from sieve_jax.runs.run import Run
 from sieve_jax.runs.sources import Sources
+from sieve_jax.runs.trained import extractors_of
 from sieve_jax.stages.trajectories import read_trajectories
 from sieve_jax.workflows.train import check_ready
 
@@ -149,7 +150,15 @@ def _check(
             raise unknown("analysis", name, ANALYSES)
     for name in (*names, *([predictions.agent] if analyse else [])):
         predictions.check(name)
-    labels = set(checked_labels(run, split))
+    labels, source = set(checked_labels(run, split)), run.evidence.source
+    if "inputs" in source and step_record.is_done(verifier := predictions.folder("sft_verifier")):
+        then, now = extractors_of(step_record.settings_of(verifier)), source.get("extractors", 1)
+        if then not in (None, now):
+            logging.warning(
+                "The models were trained on extractors of version %d, and these records are of %d.",
+                then,
+                now,
+            )
     if len(labels) == 1:
         problem = (
             f"The `{split}` split has only one class: every example is {labels.pop()}. Its macro "

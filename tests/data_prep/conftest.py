@@ -101,16 +101,21 @@ def write_clip(tmp_path):
                 video.height, video.width = frames[0].shape[:2]
                 video.pix_fmt, video.codec_context.time_base = pixels, _TICK
                 video.codec_context.sample_aspect_ratio = more.get("aspect", Fraction(1))
+                for name, value in more.get("colours", {}).items():
+                    setattr(video.codec_context, name, value)
                 if "rotation" in more:
-                    video.set_display_rotation(more["rotation"])
+                    video.set_display_rotation(more["rotation"], hflip=more.get("mirror", False))
             if "sound" in more:
-                audio = container.add_stream("aac", rate=16_000, layout="mono")
-                sound = av.AudioFrame.from_ndarray(np.float32([more["sound"]]), "fltp", "mono")
+                layout, channels = more.get("layout", "mono"), np.atleast_2d(more["sound"])
+                audio = container.add_stream(more.get("voice", "aac"), rate=16_000, layout=layout)
+                sound = av.AudioFrame.from_ndarray(np.float32([channels.T.ravel()]), "flt", layout)
                 sound.sample_rate, sound.time_base = 16_000, Fraction(1, 16_000)
                 sound.pts = round(16_000 * more.get("sound_start", 0))
                 container.mux(audio.encode(sound) + audio.encode())
             for time, array in zip(times, frames, strict=True):
-                frame = av.VideoFrame.from_ndarray(array)
+                frame = av.VideoFrame.from_ndarray(
+                    array, "rgba" if array.shape[2] == 4 else "rgb24"
+                )
                 frame.pts, frame.time_base = round(time / _TICK), _TICK
                 container.mux(_lasting(video.encode(frame), rate))
             if frames:

@@ -151,3 +151,19 @@ def test_sharpness_is_the_variance_of_the_laplacian():
 def test_a_stored_frame_is_shrunk_and_never_enlarged(size, stored):
     frame = frames.stored_frame(Image.new("RGB", size), 1.5, 262_144)
     assert (Image.open(io.BytesIO(frame.jpeg)).size, frame.time) == (stored, 1.5)
+
+
+@pytest.mark.parametrize(
+    ("english", "runs"),
+    [
+        ([0.92, 0.09], [1, 1]),
+        ([0.9, 0.95, 0.02, 0.03, 0.9], [2, 2, 1]),
+        ([0.9, None, 0.9], [3]),  # Too short to tell.
+        ([0.3, 0.99], [2]),
+        ([0.7, 0.4, 0.8], [3]),
+    ],
+)
+def test_speech_is_parted_only_where_its_language_clearly_changes(english, runs):
+    guesses = [{} if p is None else {"en": p, "es": 0.99 - p} for p in english]
+    found = speech.runs_of_a_language([(i, i + 1) for i in range(len(guesses))], guesses)
+    assert list(map(len, found)) == runs

@@ -237,3 +237,56 @@ def test_ten_minutes_at_60_frames_a_second_keep_no_frames_in_memory(write_clip, 
     tracemalloc.stop()
     assert (footage.duration, len(footage.samples)) == (600, 2400)
     assert peak < 5e6  # The shot model's input alone is 140 MB.
+
+
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_a_mirror_flag_is_obeyed(write_clip, scan, degrees):
+    # A player turns the stored picture, and then mirrors it.
+    stored = np.ascontiguousarray(np.rot90(marked()[:, ::-1], -degrees // 90))
+    footage = scan(write_clip("a.mp4", [stored] * 3, rotation=degrees, mirror=True))
+    assert footage.picture(0).size == (96, 64)
+    assert is_upright(footage.picture(0)) and is_upright(footage.miniatures(0, 1)[0])
+
+
+def test_what_is_transparent_is_black(write_clip, scan):
+    frame = np.dstack([np.full((64, 96, 3), 255, np.uint8), marked()[..., 0]])
+    assert is_upright(scan(write_clip("a.mov", [frame] * 3, codec="png", pixels="rgba")).picture(0))
+
+
+def test_hdr_is_brought_to_an_ordinary_screen(write_clip, scan):
+    # In PQ, 0.58 is the white of a page, and 0.15 nearly black.
+    frame = np.uint8(np.where(marked()[..., :1] > 0, 0.58, 0.15).repeat(3, 2) * 255)
+    colours = {"color_trc": 16, "color_primaries": 9}
+    path = write_clip("a.mp4", [frame] * 3, pixels="yuv420p10le", colours=colours)
+    picture = scan(path).picture(0)
+    assert picture.getpixel((10, 10))[1] > 175 and picture.getpixel((80, 50))[1] < 38
+
+
+@pytest.mark.parametrize(
+    ("layout", "gains"),
+    [
+        ("stereo", [1, 1]),
+        ("stereo", [1, -1]),
+        ("stereo", [0, 1]),
+        ("5.1", [0, 0, 0, 1, 0, 0]),
+        ("quad", [1, -1, -1, 1]),
+        ("hexadecagonal", [0] * 15 + [1]),
+    ],
+)
+def test_no_channel_layout_loses_sound(write_clip, scan, layout, gains):
+    tone = np.sin(np.arange(16_000) / 9) / 2
+    sound = {"sound": np.outer(gains, tone), "layout": layout, "voice": "pcm_s16le"}
+    heard = scan(write_clip("a.mkv", [marked()] * 10, **sound)).audio(0, 16_000)
+    assert np.abs(heard) == pytest.approx(np.abs(tone), abs=0.01)
+
+
+def test_sound_without_a_decoder_costs_only_itself(write_clip, scan, caplog):
+    path = write_clip("a.mov", [marked()] * 10, sound=np.ones(9000) / 2, voice="pcm_s16le")
+    path.write_bytes(
+        path.read_bytes()
+        .replace(b"sowt", b"zzzz")
+        .replace(b"\0\1\0\x10\0\0\0\0\x3e", b"\0\1\0\x0b\0\0\0\0\x3e")
+    )
+    footage = scan(path)
+    assert is_upright(footage.picture(0)) and not footage.audio_length
+    assert "a.mov has no ASR" in caplog.text

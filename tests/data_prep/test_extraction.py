@@ -47,14 +47,59 @@ def size(frame):
     return Image.open(io.BytesIO(frame.jpeg)).size
 
 
-def test_captions_and_speech_come_back_in_their_slots(extractor, write_clip, tmp_path):
+def spoken(folder, seconds, *sentences):
+    """Each is its start, its language and its text."""
     if not shutil.which("espeak-ng"):
         pytest.skip("needs a voice: install espeak-ng")
-    sound = np.zeros(12 * 16_000)
-    for second, sentence in [(0.6, "The water is rising fast."), (8.6, "Please call the police.")]:
-        subprocess.run(["espeak-ng", "-s140", "-w", tmp_path / "a.wav", sentence], check=True)
-        voice = sound_of(tmp_path / "a.wav")
+    sound = np.zeros(seconds * 16_000)
+    for second, language, text in sentences:
+        subprocess.check_call(["espeak-ng", "-s140", "-v", language, "-w", folder / "a.wav", text])
+        voice = sound_of(folder / "a.wav")
         sound[int(second * 16_000) :][: len(voice)] = voice
+    return sound
+
+
+def test_each_stretch_is_transcribed_in_its_own_language(extractor, write_clip, tmp_path):
+    spanish = 0.5, "es", "Buenos días, hoy tenemos mucho trabajo."
+    sound = spoken(tmp_path, 9, spanish, (5, "en", "The library will open again on Monday."))
+    frames = [scene(1, size=(64, 64))] * 45 + [scene(2, size=(64, 64))] * 45
+    assert words(extractor.extract(write_clip("a.mkv", frames, sound=sound))) == [
+        "buenos días hoy tenemos mucho trabajo",
+        "the library will open again on monday",
+    ]
+
+
+def test_vertical_and_scrolling_text_read_as_a_person_reads_them(extractor, write_clip):
+    def frame(step):
+        image, font = Image.new("RGB", (360, 360), "navy"), ImageFont.truetype(FONT, 30)
+        draw = ImageDraw.Draw(image)
+        for left, column in ((200, "大桥今晚关闭"), (155, "请大家绕行")):
+            draw.text((left, 10), "\n".join(column), font=font, spacing=-2)
+        draw.text((20 - 16 * step, 300), ticker, font=font)
+        return np.array(image)
+
+    ticker = "Buses run on the old road until Friday"
+    found = extractor.extract(write_clip("a.webm", map(frame, range(21)), rate=8, codec="libvpx"))
+    assert set(*texts(found, OCR)) == {"大桥今晚关闭 请大家绕行", ticker}
+
+
+def test_hands_and_half_a_word_are_no_evidence(extractor, write_clip, shared_data):
+    from data_prep.decode import av
+
+    path = shared_data / "clips/cc_wanna_work_together_60s.mp4"
+    with av.open(path) as container:
+        first = itertools.takewhile(lambda f: f.time < 8, container.decode(video=0))
+        frames = {int(10 * f.time): f.to_ndarray(format="rgb24") for f in first if f.time >= 4}
+    sound = sound_of(path)[4 * 16_000 : 8 * 16_000]
+    evidence = extractor.extract(write_clip("a.mp4", frames.values(), sound=sound))
+    assert not any(texts(evidence, ASR))
+    read = {text.upper() for cell in texts(evidence, OCR) for text in cell} - {"CC"}
+    assert len(read) == 1 and "TOGETHER?" in read.pop()
+
+
+def test_captions_and_speech_come_back_in_their_slots(extractor, write_clip, tmp_path):
+    sentences = (0.6, "en", "The water is rising fast."), (8.6, "en", "Please call the police.")
+    sound = spoken(tmp_path, 12, *sentences)
     frames = [scene(1, "警方辟谣\n视频系摆拍")] * 40
     frames += [scene(2, "Filmed in 2019")] * 20 + [scene(2, "Filmed in 2018")] * 20
     frames += [scene(3)] * 40

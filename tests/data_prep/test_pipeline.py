@@ -1,5 +1,6 @@
 """The `prepare` and `show` commands: import, cache, shards, failures and workers."""
 
+import functools
 import io
 import json
 import multiprocessing
@@ -17,6 +18,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from data_prep import pipeline
 from data_prep.summary import example_text
 from data_prep.workers import extract_all
 from sieve_jax.configs.load import load_config
@@ -321,3 +323,16 @@ def test_the_generator_s_version_changes_with_what_it_generates():
         for e in synthetic.generate(settings.data.synthetic)
     ]
     assert (synthetic.VERSION, zlib.crc32(json.dumps(made).encode())) == (1, 864258226)
+
+
+def test_records_of_earlier_extractors_stay_until_inputs_change(run, tmp_path, monkeypatch, caplog):
+    rows, path = [imported_row("a")], tmp_path / "out/store.json"
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "EXTRACTORS", 1)
+        patch.setattr(pipeline, "Cache", functools.partial(pipeline.Cache, version=1))
+        run(rows, "--config.prep.needs_shot_weights=false")
+    before = path.read_bytes()
+    assert run(rows).json["extracted"] == 0 and path.read_bytes() == before
+    assert "stays as it is" in caplog.text
+    assert run([*rows, imported_row("b")]).json["extracted"] == 2
+    assert EvidenceStore(tmp_path / "out").source["extractors"] == 2
