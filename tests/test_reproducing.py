@@ -66,6 +66,7 @@ def test_the_page_s_commands_give_the_paper_s_tables(tiny_run, tmp_path):
         overrides = SHORTER | {
             **{f"{role}.model": models[f"sft_{role}"] for role in ("agent", "verifier")},
             **{f"{role}.base_url": server.url for role in ("teacher", "judge")},
+            **{f"protocol.{kind}_pixels": 256 for kind in ("frame", "thumbnail")},  # The models'.
             "prep.ocr_models": ROOT / ".cache/ocr",
             "prep.speech_model": "openai/whisper-base",
         }

@@ -1,6 +1,7 @@
 """How many bytes of a device a GRPO step needs, worked out from shapes alone.
 
-The factors on temporaries are upper bounds, which tests hold against the compiler's analysis.
+The factors on temporaries are upper bounds, which tests hold against the compiler's analysis:
+the GPU's for 16-bit models, whose attention is fused, and the CPU's for float32.
 """
 
 import math
@@ -30,7 +31,8 @@ __all__ = ["shape_of", "step_budget"]
 # and moments again, which the update keeps until it knows that the step was finite.
 _ADAPTER_COPIES = 9
 # Float32 arrays as wide as the MLP, and as the model, that a layer at work has alive.
-_FORWARD_COPIES, _BACKWARD_COPIES = 4, 14
+_FORWARD_COPIES, _BACKWARD_COPIES, _FUSED_BACKWARD_COPIES = 4, 14, 3
+_HISTORIES = 8  # That a fused prefill gathers at once.
 
 
 class Budget(NamedTuple):
@@ -66,7 +68,7 @@ def step_budget(agent: ModelSpec, verifier: ModelSpec, config: ConfigDict, limit
     context = min(config.protocol.context, spec.context)
     token = cache_bytes_a_token(spec, size, shards)
     cache = min(runtime.cache_tokens * token or CACHE_SHARE * limit, runtime.wave * context * token)
-    sampling = max(cache, context * token) + sampler_bytes(agent, runtime, size)
+    sampling = max(cache, context * token) + sampler_bytes(agent, runtime, size, context)
 
     lengths = {length_bucket(tokens) for tokens in (*range(64, context, 64), context)}
     rows = {n: rows_at_once(n, runtime.micro_batch_tokens, config.grpo.batch) for n in lengths}
@@ -86,12 +88,15 @@ def adapter_parameters(spec: DecoderSpec, rank: int) -> int:
     return spec.layers * rank * sum(map(sum, projection_shapes(spec).values()))
 
 
-def sampler_bytes(model: ModelSpec, runtime: ConfigDict, size: int) -> int:
-    """Beside the cache: a layer at work on a prefill, a page of scores, and a wave's logits."""
-    spec, tokens = model.decoder, runtime.prefill_tokens
-    scores = 4 * 3 * tokens * spec.heads * runtime.page_tokens
+def sampler_bytes(model: ModelSpec, runtime: ConfigDict, size: int, context: int = 32_768) -> int:
+    """Beside the cache: a layer at work on a prefill, with its keys or scores; a wave's logits."""
+    spec, tokens, shards = model.decoder, runtime.prefill_tokens, runtime.model_shards
     logits = 4 * (8 + runtime.draft_tokens) * power_bucket(runtime.wave, 8) * spec.vocabulary
-    return _at_work(model, tokens, size, runtime.model_shards, _FORWARD_COPIES) + scores + logits
+    if size == 2:
+        gathered = _HISTORIES * context * cache_bytes_a_token(spec, size, shards) // spec.layers
+        return max(logits, gathered + tokens * 4 * size * (spec.mlp // shards + spec.width))
+    scores = 4 * 3 * tokens * spec.heads * runtime.page_tokens
+    return _at_work(model, tokens, size, shards, _FORWARD_COPIES) + scores + logits
 
 
 def update_bytes(
@@ -101,11 +106,8 @@ def update_bytes(
     spec, tokens = model.decoder, rows * length
     kept = kept_bytes(spec, activations_kept(spec, tokens, limit, size), size)
     logits = 4 * 4 * rows * head_chunk(length) * spec.vocabulary
-    return (
-        tokens * spec.layers * kept
-        + _at_work(model, tokens, size, shards, _BACKWARD_COPIES)
-        + logits
-    )
+    copies = _FUSED_BACKWARD_COPIES if size == 2 else _BACKWARD_COPIES
+    return tokens * spec.layers * kept + _at_work(model, tokens, size, shards, copies) + logits
 
 
 def _at_work(model: ModelSpec, tokens: int, size: int, shards: int, copies: int) -> int:

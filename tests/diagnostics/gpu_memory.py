@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import lower
 from gpu_compiler import CARDS, compile_only
 
+from sieve_jax import load_config
 from sieve_jax.diagnostics import memory
 from sieve_jax.parallel import sharding
 
@@ -27,11 +28,10 @@ if __name__ == "__main__":
                 lower.temporaries(lower.update(*given, length)),
             )
         if length != 8192:
-            traces = lower.sampler(*given)
+            traces, sharded = lower.sampler(*given), {"runtime.model_shards": shards}
             each = [lower.temporaries(traces[program]) for program in ("prefill", "decode")]
             found[f"{size}/{shards}/sampler"] = (
-                memory.sampler_bytes(spec, lower.RUNTIME, 2),
+                memory.sampler_bytes(spec, load_config("fakesv", sharded).runtime, 2),
                 max(each),
             )
-            print(each, file=sys.stderr)
     json.dump(found, sys.stdout)

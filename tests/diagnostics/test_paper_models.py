@@ -16,7 +16,7 @@ from sieve_jax.models.hub import read_spec
 from sieve_jax.models.weight_names import checkpoint_keys, named_leaves
 from sieve_jax.models.weights import abstract_weights
 from sieve_jax.workflows.doctor import examine
-from support import devices
+from support import ROOT, devices
 
 
 def spec_of(name, folder):
@@ -81,3 +81,13 @@ def test_the_budget_bounds_what_the_compiler_allocates(lowered):
     for name, (budget, compiler) in lowered["memory"].items():
         assert compiler <= budget, name
         assert name.endswith("sampler") or budget < 1.3 * compiler, name
+
+
+@pytest.mark.slow
+def test_the_budget_is_within_a_quarter_of_the_gpu_compiler_s():
+    script = Path(__file__).with_name("gpu_memory.py")
+    env = os.environ | {"PYTHONPATH": str(ROOT / "benchmarks"), "XLA_FLAGS": ""}
+    found = json.loads(subprocess.check_output([sys.executable, script], env=env))
+    assert len(found) == 7
+    for name, (budget, compiler) in found.items():
+        assert compiler <= budget < 1.25 * compiler, name
