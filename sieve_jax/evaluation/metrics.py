@@ -23,7 +23,7 @@ def classification(
     """Accuracy, then precision, recall and F1: macro, and for each label. All in 0..1."""
     truth, said = ([str(each) for each in column] for column in (labels, verdicts))
     *rates, _ = sklearn.metrics.precision_recall_fscore_support(
-        truth, said, labels=_LABELS, zero_division=0
+        truth, said, labels=_LABELS, average=None, zero_division=0
     )
     found = {"accuracy": float(sklearn.metrics.accuracy_score(truth, said))}
     for name, rate in zip(("precision", "recall", "f1"), rates, strict=True):
