@@ -5,9 +5,15 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requir
 # Modules are compiled when first imported, and most never are.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-wheel test-models gpu-compiler lint
+.PHONY: demo view test test-slow test-wheel test-models gpu-compiler lint
 
 demo: .venv/training
+	$(BIN)/python launch/grpo.py --config=demo
+
+view: .venv/viewing runs/demo/eval/test/summary.json
+	$(BIN)/python launch/view.py runs/demo
+
+runs/demo/eval/test/summary.json: | .venv/training
 	$(BIN)/python launch/grpo.py --config=demo
 
 test: test-models
@@ -43,6 +49,10 @@ $(BIN)/python:
 	$(INSTALL) .
 	touch $@
 
+.venv/viewing: pyproject.toml requirements.txt | .venv/training
+	$(INSTALL) ".[prep,view]"
+	touch $@
+
 .venv/everything: pyproject.toml requirements.txt | $(BIN)/python
-	$(INSTALL) ".[prep,parity,dev]"
-	touch $@ .venv/training
+	$(INSTALL) ".[prep,view,parity,dev]"
+	touch $@ .venv/training .venv/viewing

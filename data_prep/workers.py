@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import multiprocessing.connection
 import os
+import pickle
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -28,6 +29,20 @@ class Extracts(Protocol):
 MakeExtractor = Callable[[int, int], Extracts]
 
 
+_warm: list[dict[bytes, "_Worker"]] = []  # Within `kept_warm`: the idle worker, by its making.
+
+
+@contextlib.contextmanager
+def kept_warm() -> Iterator[None]:
+    """Within this, a lone worker outlives its batch, and serves the next if that is like it."""
+    _warm.append({})
+    try:
+        yield
+    finally:
+        for worker in _warm.pop().values():
+            worker.close()
+
+
 def extract_all(
     paths: Iterable[Path], make: MakeExtractor, workers: int, stall_seconds: float
 ) -> Iterator[tuple[Path, Evidence | VideoError]]:
@@ -36,6 +51,13 @@ def extract_all(
     workers = min(workers, len(waiting))
     threads = max(cores() // max(workers, 1), 1)
     pool = [_Worker(make, threads, number, stall_seconds) for number in range(workers)]
+    making = pickle.dumps((make, workers, stall_seconds, Path.cwd()))
+    if _warm and _warm[-1]:
+        its_making, idle = _warm[-1].popitem()
+        if its_making == making:
+            pool = [idle]
+        else:
+            idle.close()
     try:
         for worker in pool:
             worker.start(waiting.pop())
@@ -45,6 +67,8 @@ def extract_all(
                 yield worker.finish()
                 if waiting:
                     worker.start(waiting.pop())
+        if _warm and workers == 1:
+            _warm[-1][making] = pool.pop()
     finally:
         for worker in pool:
             worker.close()

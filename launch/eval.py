@@ -12,7 +12,7 @@ from sieve_jax.cli.command import RUN_FLAGS, Command
 from sieve_jax.cli.run_flags import open_run
 
 command = Command(__doc__, RUN_FLAGS)
-command.flag("run", None, "Take the models from this run.")
+command.flag("run", None, "Take the models from this run, or from a bundle's folder or hub name.")
 command.flag("split", "test", "train, val or test.")
 command.flag(
     "conditions",
@@ -26,7 +26,7 @@ command.flag(
 command.flag(
     "analyses",
     None,
-    "Any of correction, budget. Default: both, unless --conditions is given.",
+    "Any of correction, budget, calibration. Default: all, unless --conditions is given.",
     "list",
 )
 command.flag("allow_one_class", False, "Score a split that is all Fake or all Real.")

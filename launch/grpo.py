@@ -21,7 +21,7 @@ def main() -> None:
     from sieve_jax.reporting.tables import results_table
     from sieve_jax.workflows.eval import evaluate
 
-    metrics = evaluate(run)
+    metrics = evaluate(run, analyse=["calibration"])
     command.emit(metrics, results_table(metrics, run.evidence.generated))
 
 

@@ -17,9 +17,10 @@ from sieve_jax.errors import UserError
 
 command = Command(__doc__, ["config", "manifest", "agent", "verifier"], arguments=1)
 command.flag("claim", None, "What the video is said to show.")
-command.flag("run", None, "A trained run's folder: its models, and its config.")
+command.flag("run", None, "A trained run's folder, or a bundle's folder or hub name.")
 command.flag("html", None, "Write the trail page. For a manifest, a folder of them.")
 command.flag("csv", None, "Write the verdicts as a table.")
+command.flag("unsure_below", 0.0, "Say unsure under this calibrated confidence.", "float")
 command.flag("workdir", "runs/predict", "For caches. Default: runs/predict.")
 command.flag("constrained", True, "Allow only legal replies. Off: --noconstrained.")
 
@@ -37,6 +38,7 @@ def main() -> int:
         command.flags.config,
         overrides=command.overrides,
         workdir=workdir,
+        unsure_below=command.flags.unsure_below,
         constrained=command.flags.constrained,
         **{flag: command.path(flag) for flag in ("run", "agent", "verifier")},
     )

@@ -89,6 +89,7 @@ def test_the_page_s_commands_give_the_paper_s_tables(tiny_run, tmp_path):
     assert not re.search(r"Traceback|\w+Warning", done.stderr)
 
     assert files.read_json(tmp_path / "runs/fakesv/teacher/report.json")["examples_kept"] == 10
-    assert {body["model"] for body in server.probes} == {"gpt-5.5", "kimi-k3"}
+    # The teacher is asked for by itself, so its first call needs no probe before it.
+    assert {body["model"] for body in server.probes} == {"kimi-k3"}
     assert len(list(tmp_path.glob("runs/fakesv-ablations/ablate/seed-*/*/variant.json"))) == 18
     assert "92.62" in (tmp_path / "paper/report.html").read_text()

@@ -44,7 +44,7 @@ _log = logging.getLogger(__name__)
 _SLOT_FIELDS = ("start", "end", "ocr", "asr", "ctx", "key", "thumbnail")
 
 
-def read_manifest(path: Path, config: ConfigDict) -> list[Row]:
+def read_manifest(path: Path, config: ConfigDict, uses_splits: bool = True) -> list[Row]:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise UserError(f'{path} is a spreadsheet. Save it as "CSV UTF-8".')
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
@@ -59,7 +59,7 @@ def read_manifest(path: Path, config: ConfigDict) -> list[Row]:
     rows = [_row(record, number, config.prep) for number, record in enumerate(records, 1)]
     _name_the_ignored(path, names, {"video", *_OPTIONAL, *sources.values()})
     blank = [str(record.place.line) for record in records if not record.text("split")]
-    if 0 < len(blank) < len(records):
+    if uses_splits and 0 < len(blank) < len(records):
         lines = ", ".join(blank[:20]) + f", and {len(blank) - 20:,} more" * (len(blank) > 20)
         _log.warning("%s, line %s: the split is blank, so it counts as test.", path, lines)
     if config.data.make_splits and len(blank) == len(records):

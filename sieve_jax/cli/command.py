@@ -14,6 +14,7 @@ from absl import app, flags
 from sieve_jax.configs import PRESETS
 from sieve_jax.errors import AlreadyReported, UserError, unknown
 from sieve_jax.files import local_path
+from sieve_jax.runs.bundle import find_run
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -85,6 +86,8 @@ class Command:
     def path(self, flag: str) -> Path | None:
         """The value of a flag that names a file or folder."""
         value = self.value(flag)
+        if value and flag == "run":
+            return find_run(value)
         return local_path(value) if value else None
 
     def workdir(self, config: "ConfigDict") -> Path:

@@ -17,6 +17,7 @@ from ml_collections import ConfigDict
 from sieve_jax.configs import PRESETS
 from sieve_jax.configs.base import BEFORE_THEY_EXISTED, flatten, paper_config
 from sieve_jax.configs.checks import check_config, faults
+from sieve_jax.configs.portable import is_bundle, portable
 from sieve_jax.configs.prompts import SELECTOR, prompt_set
 from sieve_jax.errors import UserError, unknown
 from sieve_jax.files import read_json, write_json
@@ -76,11 +77,11 @@ def _from_source(source: str) -> ConfigDict:
     if source.lower() in PRESETS:
         return importlib.import_module(f"sieve_jax.configs.{source.lower()}").get_config()
     path = Path(source).expanduser()
-    if path.suffix not in (".py", ".json"):
+    if (suffix := path.suffix.lower()) not in (".py", ".json"):
         raise unknown("preset", source, PRESETS)
     if not path.is_file():
         raise UserError(f"The config file {path} does not exist. Presets: {', '.join(PRESETS)}.")
-    return _from_json(path) if path.suffix == ".json" else _from_python(path)
+    return _from_json(path) if suffix == ".json" else _from_python(path)
 
 
 def _from_json(path: Path) -> ConfigDict:
@@ -92,7 +93,10 @@ def _from_json(path: Path) -> ConfigDict:
     for section in (stored.get("teacher"), stored.get("judge")):
         if isinstance(section, dict) and isinstance(section.get("extra_body"), dict):
             section["extra_body"] = json.dumps(section["extra_body"])
-    _override(config, (old_behaviour() if _is_of_a_run(path) else {}) | flatten(stored))
+    if is_bundle(path.parent):
+        _override(config, portable(BEFORE_THEY_EXISTED | flatten(stored)))
+    else:
+        _override(config, (old_behaviour() if _is_of_a_run(path) else {}) | flatten(stored))
     return config
 
 

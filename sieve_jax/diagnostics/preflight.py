@@ -26,7 +26,7 @@ from sieve_jax.models.peft_format import is_peft_adapter, read_peft
 from sieve_jax.parallel import hosts, sharding
 from sieve_jax.runs import step_record
 from sieve_jax.runs.graph import STEPS
-from sieve_jax.runs.loader import SCRATCH
+from sieve_jax.runs.loader import SCRATCH, knows_its_base
 from sieve_jax.runs.players import check_player
 from sieve_jax.runs.preparation import examine_data
 from sieve_jax.runs.run import Run
@@ -126,8 +126,10 @@ def try_python_terms(config: ConfigDict, evidence: EvidenceStore) -> None:
 def _check_adapter(run: Run, role: str) -> set[str]:
     """Gives the name of the role's base model, unless the run writes that itself."""
     folder, settings = run.folder(f"sft_{role}"), run.config[role]
-    if step_record.is_done(folder):
+    if step_record.is_done(folder) and not step_record.is_exported(folder):
         return {step_record.settings_of(folder)[f"{role}.model"]} - {SCRATCH}
+    if knows_its_base(folder) and step_record.is_exported(folder):
+        return set()
     adapter = folder if is_peft_adapter(folder) else settings.adapter
     if adapter and settings.model != SCRATCH:
         read_peft(Path(adapter), model_spec(settings.model), 0.0)

@@ -9,7 +9,7 @@ from sieve_jax.agent.verifier import Case, verify
 from sieve_jax.evidence.records import Address, Example, Frame
 from sieve_jax.models.model import Model
 
-__all__ = ["NOTICE", "Failure", "Influence", "Prediction", "trail_of", "weigh"]
+__all__ = ["NOTICE", "Failure", "Influence", "Prediction", "Read", "trail_of", "weigh"]
 
 NOTICE = "This is a model's judgement of the evidence shown, not a fact check."
 _LEAST_MOVE = 0.001  # Probabilities are shown to a tenth of a point.
@@ -30,13 +30,16 @@ class Read:
 
 @dataclasses.dataclass(frozen=True)
 class Prediction:
-    verdict: str | None  # "fake" or "real". None if an unconstrained verifier said neither.
+    verdict: (
+        str | None
+    )  # "fake", "real" or "unsure". None if an unconstrained verifier said neither.
     p_fake: float
     stop_reason: str  # The name of an `env.Ending`, in lower case.
     trail: tuple[Read, ...]
     example: Example = dataclasses.field(repr=False)
     video: str = ""
     warnings: tuple[str, ...] = ()
+    p_fake_calibrated: float | None = None  # None if the models have no calibration.
 
     def to_json(self) -> dict[str, Any]:
         shown = ("slot", "channel", "start", "end", "text", "note")
@@ -46,6 +49,7 @@ class Prediction:
             "claim": self.example.claim,
             "verdict": self.verdict,
             "p_fake": self.p_fake,
+            "p_fake_calibrated": self.p_fake_calibrated,
             "stop_reason": self.stop_reason,
             "trail": [{name: getattr(read, name) for name in shown} for read in self.trail],
             "warnings": list(self.warnings),

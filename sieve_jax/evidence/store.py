@@ -7,6 +7,7 @@ videos/         one record a video
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -154,6 +155,16 @@ class EvidenceStore:
     def claims(self, name: str) -> dict[str, str]:
         """By id. No video is read."""
         return {claim.id: claim.claim for claim in self._read_claims(name)}
+
+    def find(self, example_id: str) -> Example:
+        if example_id not in self._places:
+            raise UserError(f"{self.directory} has no record of {example_id!r}.")
+        split, position = self._places[example_id]
+        return self.split(split)[position]
+
+    @functools.cached_property
+    def _places(self) -> dict[str, tuple[str, int]]:
+        return {name: (s, at) for s in self.splits for at, name in enumerate(self.ids(s))}
 
     def missing(self, name: str) -> int:
         """How many of a split's examples have no record, their video having failed."""

@@ -64,7 +64,9 @@ class Chat:
         self.images = ImageProcessor(folder, spec)
         self._image_token, self._vocabulary = spec.decoder.image_token, spec.decoder.vocabulary
         try:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False
+            )
         except (OSError, ValueError) as error:
             raise UserError(f"{folder} has no usable tokenizer: {error}") from None
         self._plain = type(self._tokenizer.backend_tokenizer).from_str(

@@ -1,6 +1,8 @@
 """Finds a model in a folder, the local cache or the Hugging Face hub, and reads its shape."""
 
 import contextlib
+import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,14 @@ from sieve_jax.files import read_json
 from sieve_jax.models.families import families
 from sieve_jax.models.spec import DecoderSpec, ModelSpec
 
-__all__ = ["check_tokenizer_files", "model_folder", "model_spec", "read_spec", "weight_files"]
+__all__ = [
+    "check_tokenizer_files",
+    "copy_model",
+    "model_folder",
+    "model_spec",
+    "read_spec",
+    "weight_files",
+]
 
 # Options of transformers' configs that our layers do not have.
 _BUILT_IN: dict[tuple[str, str], tuple[Any, ...]] = {
@@ -22,6 +31,7 @@ _BUILT_IN: dict[tuple[str, str], tuple[Any, ...]] = {
     ("vision_config", "hidden_act"): ("gelu_pytorch_tanh",),
 }
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt"]
+_OF_A_MODEL = re.compile(r"(generation_|.*processor_)?config|.*token|vocab|merges|chat_template")
 
 
 def model_spec(name: str) -> ModelSpec:
@@ -36,6 +46,11 @@ def model_folder(name: str, weights: bool = True) -> Path:
         return path
     if path.is_absolute() or name.startswith(".") or not name:
         raise UserError(f"The model folder {name!r} does not exist.")
+    if weights:  # Asking for those that are here already would draw a progress bar.
+        folder = model_folder(name, weights=False)
+        with contextlib.suppress(UserError):
+            weight_files(folder)
+            return folder
     patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else _SMALL_FILES
     try:
         with contextlib.nullcontext() if weights else huggingface_hub.utils.disable_progress_bars():
@@ -46,6 +61,17 @@ def model_folder(name: str, weights: bool = True) -> Path:
             f"Cannot get the model {name!r} ({reason}). Check the name; or run `fetch` on a "
             "machine that reaches huggingface.co; or give a folder that holds the model."
         ) from None
+
+
+def copy_model(source: Path, folder: Path, weights: bool) -> None:
+    """Copies what loading reads, and no pickle or code that lies beside it."""
+    paths = [path for pattern in _SMALL_FILES for path in source.glob(pattern)]
+    paths = [path for path in paths if _OF_A_MODEL.match(path.name)]
+    if weights:
+        paths += [*weight_files(source), *source.glob("model.safetensors.index.json")]
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in paths:
+        shutil.copyfile(path, folder / path.name)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -15,9 +15,14 @@ from sieve_jax.reporting import paper
 from sieve_jax.reporting.comparison import Experiment
 
 __all__ = [
-    "Curves", "budget_figure", "channels_figure", "correction_figure", "save_figures",
+    "Curves",
+    "budget_figure",
+    "channels_figure",
+    "correction_figure",
+    "reliability_figure",
+    "save_figures",
     "training_figure",
-]  # fmt: skip
+]
 
 Curves = Mapping[str, Sequence[Mapping[str, float]]]  # A run's logged rows, by trained step.
 
@@ -85,6 +90,24 @@ def channels_figure(found: Sequence[Experiment]) -> Figure | None:
     _dress(shares, "", "share of reads (%)", "What the agent reads")
     _dress(reads, "", "reads an example", "How much")
     _legend(figure, shares)
+    return figure
+
+
+def reliability_figure(found: Sequence[Experiment]) -> Figure | None:
+    """A mark for each bin of each seed, with an area that grows with its share of the examples."""
+    figure = Figure((8, 4.2), layout="constrained")
+    panels = dict(zip(("raw", "calibrated"), figure.subplots(1, 2), strict=True))
+    for kind, axes in panels.items():
+        for number, each in enumerate(found):
+            for run in (run for run in each.runs.values() if "calibration" in run.analyses):
+                said, seen, counts = np.transpose(run.analyses["calibration"][kind]["bins"])
+                style = {"color": f"C{number}", "alpha": 0.6, "label": literal(_name(each))}
+                axes.scatter(100 * said, 100 * seen, 12 + 300 * counts / counts.sum(), **style)
+        axes.plot([0, 100], [0, 100], color="grey", linewidth=0.8)
+        _dress(axes, f"{kind} probability of Fake (%)", "Fake (%)", f"Reliability, {kind}")
+    if not axes.collections:
+        return None
+    _legend(figure, axes)
     return figure
 
 

@@ -91,6 +91,21 @@ def uncertainty_tables(found: Sequence[Experiment]) -> list[Table]:
             found,
             "A small decision tree sees how many reads each channel has. Chance is 50.",
         ),
+        _of_calibration(
+            "calibration",
+            "How far the probability of Fake can be trusted",
+            _calibration_rows,
+            found,
+            "The error is the mean gap, in points, between the probability and the share of Fake, "
+            "over 10 equal bins. The calibration was fitted on the validation split.",
+        ),
+        _of_calibration(
+            "risk_coverage",
+            "Risk against coverage, under each --unsure_below",
+            _risk_rows,
+            found,
+            "In per cent: the examples that keep their verdict, and the wrong ones among those.",
+        ),
     ]
     return [table for table in made if table.rows]
 
@@ -185,6 +200,35 @@ def _by_seed(
         if each in principal(found) or row["condition"] == "grpo"
     ]
     return _table(name, title, rows, note)
+
+
+def _of_calibration(
+    name: str,
+    title: str,
+    rows_of: Callable[[dict[str, Any]], Iterable[dict[str, Any]]],
+    found: Sequence[Experiment],
+    note: str,
+) -> Table:
+    rows = [
+        {"dataset": each.dataset_name, "variant": each.label, "seed": seed} | row
+        for each in principal(found)
+        for seed, run in each.runs.items()
+        if "calibration" in run.analyses
+        for row in rows_of(run.analyses["calibration"])
+    ]
+    return _table(name, title, rows, note)
+
+
+def _calibration_rows(assessed: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for kind in ("raw", "calibrated"):
+        error, brier = assessed[kind]["error"], assessed[kind]["brier"]
+        yield {"probability": kind, "calibration error": 100 * error, "Brier x 100": 100 * brier}
+
+
+def _risk_rows(assessed: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for row in assessed["risk_coverage"]:
+        shares = {name: row[name] and 100 * row[name] for name in ("coverage", "risk")}
+        yield {"unsure below": row["unsure_below"], **shares}
 
 
 def _variant_rows(found: Sequence[Experiment]) -> Iterator[dict[str, Any]]:

@@ -1,17 +1,18 @@
-"""A prediction as one self-contained page, which runs no script and loads nothing."""
+"""Self-contained pages of one example, which run no script and load nothing."""
 
 import base64
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
 
-from sieve_jax.evaluation.trail import NOTICE, Influence, Prediction
-from sieve_jax.evidence.records import Frame
+from sieve_jax.evaluation.trail import NOTICE, Influence, Prediction, Read
+from sieve_jax.evidence.records import Example, Frame
 from sieve_jax.files import atomic_write
 from sieve_jax.reporting import trail_text
 
-__all__ = ["write_page"]
+__all__ = ["episodes_html", "evidence_html", "trail_html", "write_page"]
 
 _CHANNELS = {
     "OCR": "text on screen",
@@ -22,22 +23,30 @@ _CHANNELS = {
 
 
 def write_page(path: Path, found: Prediction, influence: Influence) -> None:
-    page = _template().render(
-        found=found,
-        example=found.example,
-        influence=influence,
-        order={(read.slot, read.channel): n for n, read in enumerate(found.trail, 1)},
-        verdict=trail_text.verdict_name(found),
-        summary=trail_text.summary(found),
-        notice=NOTICE,
-        meanings=_CHANNELS,
-    )
     with atomic_write(path) as file:
-        file.write(page.encode())
+        file.write(trail_html(found, influence).encode())
+
+
+def trail_html(found: Prediction, influence: Influence | None = None) -> str:
+    """A verdict and its reads. Without `influence`, how much each weighed is left out."""
+    return _render("trail", found.example, found=found, influence=influence)
+
+
+def evidence_html(example: Example) -> str:
+    return _render("evidence", example)
+
+
+def episodes_html(episodes: Sequence[tuple[str, str, Prediction]]) -> str:
+    """Episodes of one example side by side, each with a title and a remark."""
+    return _render("episodes", episodes[0][2].example, episodes=episodes)
+
+
+def _render(page: str, example: Example, **values: object) -> str:
+    return _pages().get_template(f"{page}.html.jinja").render(example=example, **values)
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def _pages() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -45,8 +54,15 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(percent=trail_text.percent, source=_source, seconds=_seconds)
-    return environment.get_template("trail.html.jinja")
+    environment.globals.update(notice=NOTICE, meanings=_CHANNELS)
+    environment.filters.update(source=_source, seconds=_seconds, order=_order)
+    for name in ("percent", "probability", "summary", "verdict_name"):
+        environment.filters[name] = getattr(trail_text, name)
+    return environment
+
+
+def _order(trail: Sequence[Read]) -> dict[tuple[int, str], int]:
+    return {(read.slot, read.channel): number for number, read in enumerate(trail, 1)}
 
 
 def _source(frame: Frame) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from sieve_jax.evaluation.trail import Failure, Prediction
 from sieve_jax.files import atomic_write
 
-__all__ = ["as_text", "write_csv"]
+__all__ = ["as_text", "percent", "write_csv"]
 
 _ENDINGS = {
     "stop": "the agent stopped",
@@ -21,7 +21,17 @@ _ENDINGS = {
     "malformed": "the agent's reply could not be parsed",
     "call_failed": "a call to the agent's endpoint failed",
 }
-_COLUMNS = ("id", "video", "claim", "verdict", "p_fake", "stop_reason", "trail", "error")
+_COLUMNS = (
+    "id",
+    "video",
+    "claim",
+    "verdict",
+    "p_fake",
+    "stop_reason",
+    "trail",
+    "error",
+    "p_fake_calibrated",
+)
 # Escape sequences, and marks that turn the direction of what follows them.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -33,7 +43,7 @@ def as_text(found: Prediction | Failure) -> str:
         lines = [
             f"Video:   {found.video}" if found.video else f"Example: {found.example.id}",
             f"Claim:   {found.example.claim}",
-            f"Verdict: {verdict_name(found)} (probability of Fake: {percent(found.p_fake)})",
+            f"Verdict: {verdict_name(found)} ({probability(found)})",
             f"Trail:   {summary(found)}",
         ]
         for number, read in enumerate(found.trail, 1):
@@ -47,6 +57,12 @@ def as_text(found: Prediction | Failure) -> str:
 
 def verdict_name(found: Prediction) -> str:
     return found.verdict.title() if found.verdict else "Unparsable"
+
+
+def probability(found: Prediction) -> str:
+    calibrated = found.p_fake_calibrated
+    beside = "" if calibrated is None else f"; calibrated: {percent(calibrated)}"
+    return f"probability of Fake: {percent(found.p_fake)}{beside}"
 
 
 def summary(found: Prediction) -> str:

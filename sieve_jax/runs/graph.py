@@ -11,7 +11,7 @@ from sieve_jax.configs.teaching import shaping_settings
 from sieve_jax.runs import step_record, steps
 from sieve_jax.stages.estimates import teacher_estimate
 
-__all__ = ["EXHAUSTIVE", "STEPS", "path_to", "settings_for"]
+__all__ = ["EPISODES", "EXHAUSTIVE", "STEPS", "path_to", "settings_for"]
 
 
 @dataclasses.dataclass(frozen=True)

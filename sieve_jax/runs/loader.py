@@ -9,6 +9,7 @@ from typing import Any
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from sieve_jax.configs.portable import is_bundle
 from sieve_jax.errors import UserError
 from sieve_jax.models.lora import new_adapters
 from sieve_jax.models.model import Model, load_model
@@ -19,7 +20,7 @@ from sieve_jax.runs import step_record
 from sieve_jax.training import checkpoints
 from sieve_jax.training.learner import join, split
 
-__all__ = ["SCRATCH", "grew_from", "require", "require_same_agent"]
+__all__ = ["SCRATCH", "grew_from", "knows_its_base", "require", "require_same_agent"]
 
 SCRATCH = "scratch"  # As a model's name: a tiny one, written into its stage's folder.
 
@@ -38,9 +39,10 @@ class ModelLoader:
 
     def base(self, role: str, directory: Path | None = None) -> Model:
         """The model before training: of the SFT step in `directory`, or else of the config."""
-        settings = self._settings(role, directory)
-        name = self.base_name(role, directory)
-        key = name, settings[f"{role}.dtype"]
+        return self._load(self.base_name(role, directory), role, directory)
+
+    def _load(self, name: str, role: str, directory: Path | None) -> Model:
+        key = name, self._settings(role, directory)[f"{role}.dtype"]
         if key not in self._bases:
             self._bases[key] = load_model(*key, self.mesh, self._config.runtime)
         return self._bases[key]
@@ -49,7 +51,8 @@ class ModelLoader:
         name = self._settings(role, directory)[f"{role}.model"]
         if name == SCRATCH and directory is None:
             raise UserError(f"The {role} of this config has no weights until a run trains it.")
-        return str(directory / "base") if directory and name == SCRATCH else name
+        own = directory and (name == SCRATCH or _carries_its_base(directory))
+        return str(directory / "base") if directory and own else name
 
     def before_sft(self, role: str, directory: Path) -> Model:
         model, settings = self.base(role, directory), step_record.settings_of(directory)
@@ -63,10 +66,11 @@ class ModelLoader:
     def after_sft(self, role: str, directory: Path) -> Model:
         """The model of a finished SFT step, or the config's model under a PEFT adapter."""
         if is_peft_adapter(directory):
-            model = self.base(role)
-            dropout = self._config[role].lora.dropout
-            return model.with_adapters(read_peft(directory, model.spec, dropout))
+            base = self.base(role, directory if knows_its_base(directory) else None)
+            return self._under_peft(base, role, directory)
         require(directory)
+        if step_record.is_exported(directory):
+            return self._load(str(directory), role, directory)
         trains = step_record.settings_of(directory)[f"sft_{role}.trains"]
         return _restored(self.before_sft(role, directory), trains, directory / "checkpoints")
 
@@ -83,15 +87,31 @@ class ModelLoader:
         """The agent of the last step, or of the best validation reward."""
         require(directory)
         require_same_agent(sft, directory)
+        if step_record.is_exported(directory):
+            return self._under_peft(self.after_sft("agent", sft), "agent", directory)
         base = under_adapters(self._config, {"sft_agent": sft})
         step_record.refuse_changes(directory, {f"input.{k}": v for k, v in base.items()})
         folder = step_record.finished(directory) / ("best" if best else "checkpoints")
         return _restored(self.before_grpo(sft, directory), "adapters", folder)
 
+    def _under_peft(self, model: Model, role: str, directory: Path) -> Model:
+        dropout = self._config[role].lora.dropout
+        return model.with_adapters(read_peft(directory, model.spec, dropout))
+
     def _settings(self, role: str, directory: Path | None) -> dict[str, Any]:
-        if directory is None or is_peft_adapter(directory):
+        if directory is None or not knows_its_base(directory):
             return step_record.select(self._config, role)
         return step_record.settings_of(directory)
+
+
+def knows_its_base(directory: Path) -> bool:
+    """Whether a step says which model it grew from. For a lone adapter, the config does."""
+    in_a_bundle = is_bundle(directory.parent) and directory.name != "grpo"
+    return in_a_bundle or _carries_its_base(directory) or not is_peft_adapter(directory)
+
+
+def _carries_its_base(directory: Path) -> bool:
+    return step_record.is_exported(directory) and (directory / "base").is_dir()
 
 
 def require(directory: Path) -> None:

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from sieve_jax import files
 from sieve_jax.agent.algorithm import rank
 from sieve_jax.agent.results import Result, explain, read_results, reward_of, score
+from sieve_jax.algorithms import ALGORITHMS
 from sieve_jax.configs.load import load_config, old_behaviour
 from sieve_jax.errors import UserError, unknown
 from sieve_jax.evaluation.stored import Evaluated, predictions_file
@@ -23,7 +24,7 @@ from sieve_jax.runs.borrowing import locate
 from sieve_jax.runs.graph import STEPS
 from sieve_jax.training.metrics_log import read_metrics
 
-__all__ = ["config_of", "load_run", "logged_rollouts", "step_metrics"]
+__all__ = ["completed", "config_of", "load_run", "logged_rollouts", "step_metrics"]
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,7 +52,7 @@ class RunLogs:
         folder = locate(self.workdir, "grpo")
         logged, config = logged_rollouts(folder), config_of(step_record.settings_of(folder))
         return self._table(
-            [r for number, step in logged.items() for r in _completed(step, number, config)]
+            [r for number, step in logged.items() for r in completed(step, number, config)]
         )
 
     def predictions(self, condition: str = "grpo", split: str = "test") -> "pd.DataFrame":
@@ -129,13 +130,16 @@ def _damaged_metrics(folder: Path) -> str:
     return step_record.log_damage(step_record.finished(folder), "metrics.jsonl")
 
 
-def _completed(step: list[Result], number: int, config: ConfigDict) -> list[Result]:
+def completed(step: list[Result], number: int, config: ConfigDict) -> list[Result]:
+    """One step's rollouts, with what the first release did not log."""
     if step[0].step is not None:
         return step
     known: list[dict[str, Any]] = [
         {"step": number, "group": i // config.grpo.group} for i in range(len(step))
     ]
-    if not config.reward.terms:  # Their code would have to be run.
+    if (
+        not config.reward.terms and config.grpo.algorithm in ALGORITHMS
+    ):  # A user's code would have to be run.
         scored = score(step, reward_of(config))
         columns = (
             scored.reward.tolist(),

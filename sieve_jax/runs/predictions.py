@@ -58,6 +58,11 @@ class Predictions:
         """The condition of the most trained agent."""
         return "grpo" if grew_from(self.folder("sft_agent"), self.folder("grpo")) else "sft"
 
+    @property
+    def detector(self) -> dict[str, Path]:
+        """The folders of that agent and the verifier."""
+        return {step: self.folder(step) for step in CONDITIONS[self.agent].steps}
+
     def check(self, name: str) -> None:
         """Raises unless the condition has its models, trained under this protocol."""
         if role := condition(name).endpoint(self.run.config):
@@ -66,11 +71,12 @@ class Predictions:
             try_policy(name, self.run.evidence.split(self.split), self.run.rules)
         for step in condition(name).steps:
             folder = self.folder(step)
-            if is_peft_adapter(folder) or (step == EXHAUSTIVE and not step_record.is_done(folder)):
+            if (is_peft_adapter(folder) or step == EXHAUSTIVE) and not step_record.is_done(folder):
                 continue
             best = (name, step) == ("grpo_best", "grpo")
             saved = step_record.finished(folder) / ("best" if best else "checkpoints")
-            if step_record.is_done(folder) and checkpoints.latest_step(saved) is None:
+            has_weights = step_record.is_exported(folder) and not best
+            if step_record.is_done(folder) and not (has_weights or _has_checkpoint(saved)):
                 raise UserError(
                     f"The condition `{name}` needs a checkpoint in {saved}: none is there."
                 )
@@ -175,6 +181,10 @@ class Predictions:
                 STEPS[step].base_model, self.folder(step)
             )
         return self._models[step]
+
+
+def _has_checkpoint(folder: Path) -> bool:
+    return checkpoints.latest_step(folder) is not None
 
 
 def _state_of(folder: Path) -> str:

@@ -16,10 +16,15 @@ from sieve_jax.models.peft_format import is_peft_adapter
 from sieve_jax.stages.trajectories import FILE
 
 __all__ = [
+    "FORMAT",
+    "changes",
     "finished",
+    "identity",
     "is_done",
+    "is_exported",
     "is_finished",
     "log_damage",
+    "read",
     "refuse_changes",
     "select",
     "settings_of",
@@ -63,6 +68,11 @@ def is_done(directory: Path) -> bool:
 def is_finished(folder: Path) -> bool:
     """Whether the folder is a finished step, or a PEFT adapter that stands in for one."""
     return is_peft_adapter(folder) or is_done(folder)
+
+
+def is_exported(directory: Path) -> bool:
+    """Whether `export` wrote it: its weights are PEFT's or transformers', and not a checkpoint."""
+    return bool(read(directory).get("exported"))
 
 
 def settings_of(directory: Path) -> dict[str, Any]:

@@ -12,10 +12,9 @@ from sieve_jax.errors import UserError
 from sieve_jax.evidence.records import EXTRACTORS
 from sieve_jax.models.hub import model_spec
 from sieve_jax.models.model import Model
-from sieve_jax.models.peft_format import is_peft_adapter
 from sieve_jax.runs import step_record
 from sieve_jax.runs.graph import settings_for
-from sieve_jax.runs.loader import SCRATCH, ModelLoader, require
+from sieve_jax.runs.loader import SCRATCH, ModelLoader, knows_its_base, require
 
 __all__ = ["Trained", "extractors_of"]
 
@@ -26,7 +25,7 @@ _MAY_DIFFER = ("protocol.context", "protocol.reply_tokens")
 
 def extractors_of(settings: Mapping[str, Any]) -> int | None:
     """The version that made a step's records; None unless `prepare` made them."""
-    prepared = "input.evidence.inputs" in settings
+    prepared = "input.evidence.inputs" in settings and not settings.get("input.evidence.generated")
     return settings.get("input.evidence.extractors", 1) if prepared else None
 
 
@@ -37,7 +36,7 @@ class Trained:
         """`folders` has finished steps or PEFT adapters, under the names of the steps."""
         self._config, self._folders, self._loader = config, folders, ModelLoader(config)
         self._settings = {
-            step: {} if is_peft_adapter(folder) else step_record.settings_of(folder)
+            step: step_record.settings_of(folder) if step_record.is_done(folder) else {}
             for step, folder in folders.items()
         }
 
@@ -45,7 +44,8 @@ class Trained:
         """Raises now what would otherwise show only after the videos were prepared."""
         for role in roles:
             name = self._config[role].model
-            if self._settings.get(f"sft_{role}"):
+            folder = self._folders.get(f"sft_{role}")
+            if folder and knows_its_base(folder):
                 continue
             if name == SCRATCH:
                 raise UserError(
@@ -68,26 +68,29 @@ class Trained:
                     )
 
     def warnings(self, roles: tuple[str, ...] = _ROLES) -> tuple[str, ...]:
-        found = []
-        if untrained := [role for role in roles if f"sft_{role}" not in self._folders]:
+        found, bases = [], {role: Path(self._config[role].model).expanduser() for role in roles}
+        exported = {
+            r: step_record.settings_of(b) for r, b in bases.items() if step_record.is_exported(b)
+        }
+        records = [*self._settings.values(), *exported.values()]
+        if untrained := [r for r in roles if f"sft_{r}" not in self._folders and r not in exported]:
             verb = "is" if len(untrained) == 1 else "are"
             found.append(
                 f"The {' and the '.join(untrained)} {verb} untrained for this task, so the verdict "
                 "means little. Pass a trained run as --run."
             )
-        if any(stored.get("input.evidence.generated") for stored in self._settings.values()):
+        if any(stored.get("input.evidence.generated") for stored in records):
             found.append(
                 "This run was trained on generated data, so its verdicts say nothing about real "
                 "videos."
             )
-        if any(
-            extractors_of(stored) not in (None, EXTRACTORS) for stored in self._settings.values()
-        ):
+        if any(extractors_of(stored) not in (None, EXTRACTORS) for stored in records):
             found.append(
                 "This run was trained on cells from an earlier release's extractors, which read "
                 "some videos otherwise."
             )
-        if "agent" in roles and self._settings.get("sft_agent") and "grpo" not in self._folders:
+        had_grpo = any("grpo.steps" in stored for stored in records)
+        if "agent" in roles and self._settings.get("sft_agent") and not had_grpo:
             found.append("This agent has had supervised training only, without GRPO.")
         return tuple(found)
 

@@ -12,17 +12,21 @@ from absl import logging
 from sieve_jax.agent import results
 from sieve_jax.agent.results import Result
 from sieve_jax.configs.load import flatten, load_config
+from sieve_jax.configs.portable import is_bundle
 from sieve_jax.errors import UserError, unknown
-from sieve_jax.evaluation import analyses, metrics, uncertainty
+from sieve_jax.evaluation import analyses, calibration, metrics, uncertainty
 from sieve_jax.evaluation.shortcut import Shape, shortcut_check
 from sieve_jax.evaluation.stored import Evaluated, is_agent, is_policy
+from sieve_jax.evidence.records import Label
 from sieve_jax.evidence.store import EvidenceStore
 from sieve_jax.parallel import hosts
 from sieve_jax.parallel.out_of_memory import explained_memory_errors
 from sieve_jax.runs import step_record
 from sieve_jax.runs.borrowing import locate, remembered
+from sieve_jax.runs.bundle import bundle_warnings
+from sieve_jax.runs.calibrated import read_calibration, write_calibration
 from sieve_jax.runs.conditions import CONDITIONS, condition
-from sieve_jax.runs.graph import EXHAUSTIVE
+from sieve_jax.runs.graph import EPISODES, EXHAUSTIVE
 from sieve_jax.runs.predictions import Predictions, checked_labels
 from sieve_jax.runs.run import Run
 from sieve_jax.runs.sources import Sources
@@ -34,7 +38,8 @@ __all__ = ["evaluate", "evaluate_and_report"]
 
 DEFAULT_CONDITIONS = ("majority", "claim_only", "random", "sft", "grpo")
 PAPER_CONDITIONS = ("majority", "claim_only", "random", "exhaustive", "base_agent", "sft", "grpo")
-ANALYSES = ("correction", "budget")  # Those that run models. Channel shares come with the metrics.
+# Those that run models. Channel shares come with the metrics.
+ANALYSES = ("correction", "budget", "calibration")
 
 
 def evaluate(
@@ -99,24 +104,34 @@ def evaluate_and_report(
     """What `eval` does: by default, all of the paper's experiments. Gives metrics, and text."""
     if models_from:
         _borrow_evidence(run, models_from)
+        for warning in bundle_warnings(models_from):
+            logging.warning(warning)
     if analyse is None:
         analyse = () if names else ANALYSES
     if not names:
         # Another run's training split is not trained on unasked.
         trained = step_record.is_done(Predictions(run, split, models_from).folder(EXHAUSTIVE))
         names = [n for n in PAPER_CONDITIONS if n != "exhaustive" or trained or not models_from]
+        names = [n for n in names if n != "base_agent" or not is_bundle(models_from)]
+        if is_bundle(models_from) and Predictions(run, split, models_from).agent == "sft":
+            names.remove("grpo")
     names, analyse = ([n if is_policy(n) else n.lower() for n in ns] for ns in (names, analyse))
     found = evaluate(run, split, names, models_from, analyse, allow_one_class)
     if not hosts.is_lead():
         return found, ""
     from sieve_jax.workflows.report import report  # Slow to import, and training does without it.
 
-    out, shown = run.workdir / "eval" / split / "report", "main transfer intervals shortcut"
+    out, shown = (
+        run.workdir / "eval" / split / "report",
+        "main transfer intervals shortcut calibration",
+    )
     return found, report([run.workdir], out, split, shown.split())[1]
 
 
 def train_exhaustive_verifier(run: Run, models_from: Path | None = None) -> None:
     """Trains it once, under stage 3's settings: the run's, or those of the run `models_from`."""
+    if is_bundle(models_from):
+        raise UserError("`exhaustive` trains on a run's own data, which a bundle does not hold.")
     if models_from:
         config = load_config(str(models_from / "config.json"))
         config.runtime = run.config.runtime
@@ -135,9 +150,8 @@ def _borrow_evidence(run: Run, models_from: Path) -> None:
         raise UserError(f"--run: {models_from} is not a run's folder. It has no config.json.")
     theirs, given = load_config(str(models_from / "config.json")), run.sources
     has_data = given.data_dir or given.manifest or EvidenceStore.exists(run.folder("evidence"))
-    if not has_data and step_record.select(theirs, "data") == step_record.select(
-        run.config, "data"
-    ):
+    same = step_record.select(theirs, "data") == step_record.select(run.config, "data")
+    if same and not has_data and not is_bundle(models_from):
         run.borrowed["evidence"] = locate(models_from, "evidence")
 
 
@@ -151,7 +165,8 @@ def _check(
     for name in (*names, *([predictions.agent] if analyse else [])):
         predictions.check(name)
     labels, source = set(checked_labels(run, split)), run.evidence.source
-    if "inputs" in source and step_record.is_done(verifier := predictions.folder("sft_verifier")):
+    of_videos = "inputs" in source and not run.evidence.generated
+    if of_videos and step_record.is_done(verifier := predictions.folder("sft_verifier")):
         then, now = extractors_of(step_record.settings_of(verifier)), source.get("extractors", 1)
         if then not in (None, now):
             logging.warning(
@@ -182,7 +197,25 @@ def _analyse(predictions: Predictions, asked: Sequence[str]) -> dict[str, Any]:
     if "budget" in asked or kept:
         play = functools.partial(predictions.of, agent)
         found["budget"] = analyses.budget_curve(play, run.rules, budgets)
+    home = predictions.models_from or run.workdir
+    fitted = _calibrate(run) if "calibration" in asked and home == run.workdir else None
+    played = predictions.split == "test" and ("calibration" in asked or predictions.is_kept(agent))
+    if played and (fitted := fitted or read_calibration(home, predictions.detector)):
+        found["calibration"] = calibration.assess(predictions.of(agent), fitted)
     return found
+
+
+def _calibrate(run: Run) -> calibration.Calibration | None:
+    """It is stored unless this evaluation overrides the run's settings, records or models."""
+    if set(run.evidence.labels("val")) != set(Label):
+        logging.warning("No calibration is fitted: it needs a `val` split with both labels.")
+        return None
+    held_out, path = Predictions(run, "val"), run.workdir / "config.json"
+    fitted, names = calibration.fit(held_out.of(held_out.agent)), f"{EPISODES} data eval"
+    own = path.exists() and step_record.select(load_config(str(path)), names)
+    if own == step_record.select(run.config, names) and run.borrowed == remembered(run.workdir):
+        hosts.on_lead(lambda: write_calibration(run.workdir, fitted, held_out.detector))
+    return fitted
 
 
 def _shapes(played: Sequence[Result]) -> list[Shape]:

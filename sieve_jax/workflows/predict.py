@@ -1,10 +1,6 @@
 """`predict`: from a raw video and its claim to a verdict, and the trail of reads behind it."""
 
-import contextlib
 import itertools
-import json
-import subprocess
-import sys
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,15 +15,19 @@ from sieve_jax.agent.model_policy import play_model
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.results import judge_episodes
 from sieve_jax.agent.verifier import Case, labelled_transcript
-from sieve_jax.configs.load import hand_over, load_config, with_overrides
+from sieve_jax.configs.load import load_config, with_overrides
 from sieve_jax.errors import UserError
+from sieve_jax.evaluation.calibration import confidence
 from sieve_jax.evaluation.trail import Failure, Influence, Prediction, trail_of, weigh
 from sieve_jax.evidence.records import Example, Label
-from sieve_jax.evidence.store import EvidenceStore
 from sieve_jax.parallel.out_of_memory import explained_memory_errors
-from sieve_jax.reporting import trail_page
+from sieve_jax.reporting.formats import write_text
+from sieve_jax.reporting.trail_page import trail_html
 from sieve_jax.runs.borrowing import where
+from sieve_jax.runs.bundle import bundle_warnings, find_run
+from sieve_jax.runs.calibrated import read_calibration
 from sieve_jax.runs.loader import grew_from
+from sieve_jax.runs.preparer import Preparer
 from sieve_jax.runs.sources import Sources
 from sieve_jax.runs.step_record import is_finished
 from sieve_jax.runs.trained import Trained
@@ -39,11 +39,13 @@ _Path = str | Path
 
 
 class Predictor:
-    """Judges videos. Its models load at the first verdict, and then stay loaded.
+    """Judges videos. Its models and extractors load when first needed, and then stay loaded.
 
-    `run` is a trained run's folder. `config` is a preset, a file or a config; by default the run's,
-    or else `smol`. `overrides` maps its dotted fields to values. `agent` and `verifier` replace the
-    run's with another run's, or with PEFT adapters. Videos' evidence is cached in `workdir`.
+    `run` is a trained run's folder, or a bundle's folder or hub name. `config` is a preset, a file or
+    a config; by default the run's, or else `smol`. `overrides` maps its dotted fields to values.
+    `agent` and `verifier` replace the run's with another run's, or with PEFT adapters. Videos'
+    evidence is cached in `workdir`. A verdict whose calibrated confidence is under `unsure_below`
+    becomes "unsure".
     """
 
     def __init__(
@@ -56,18 +58,35 @@ class Predictor:
         verifier: _Path | None = None,
         workdir: _Path = "runs/predict",
         constrained: bool = True,
+        unsure_below: float = 0.0,
     ) -> None:
-        run, agent, verifier = (files.local_path(x) if x else None for x in (run, agent, verifier))
-        if run and not (run / "config.json").is_file():
-            raise UserError(f"{run} is not the folder of a run: it has no config.json.")
+        agent, verifier = (files.local_path(x) if x else None for x in (agent, verifier))
+        if (run := find_run(run) if run else None) and not (run / "config.json").is_file():
+            raise UserError(
+                f"{run} is not the folder of a run, or one that `export --bundle` wrote: it has no "
+                "config.json."
+            )
         if not isinstance(config, ConfigDict):
             config = load_config(str(config or (run / "config.json" if run else "smol")))
         self.config = with_overrides(config, overrides or {})
         self._rules, self._constrained = Rules.from_config(self.config), constrained
-        self._cache = files.local_path(workdir).absolute() / "video_cache"
-        self._models = Trained(self.config, _model_folders(run, agent, verifier))
+        self._preparer = Preparer(files.local_path(workdir).absolute() / "video_cache")
+        self._models = Trained(self.config, folders := _model_folders(run, agent, verifier))
         self._models.check()
-        self.warnings = self._models.warnings()
+        self.warnings = self._models.warnings() + (bundle_warnings(run) if run else ())
+        self._calibration = read_calibration(run, folders) if run else None
+        self._unsure_below = unsure_below
+        if not 0 <= unsure_below <= 1:
+            raise UserError(f"unsure_below is a probability, from 0 to 1, and not {unsure_below}.")
+        if unsure_below and not self._calibration:
+            raise UserError(
+                "unsure_below needs a calibration, and these models have none. "
+                "`eval --analyses=calibration` fits one on a run's validation split."
+            )
+
+    def close(self) -> None:
+        """Frees the extractors. Another video would load them again."""
+        self._preparer.close()
 
     def predict(self, video: _Path, claim: str) -> Prediction:
         """Raises `UserError` if the video cannot be used."""
@@ -88,13 +107,17 @@ class Predictor:
             return weigh(found.example, found.trail, self._models.verifier, self._rules)
 
     def write_page(self, found: Prediction, path: _Path) -> None:
+        write_text(_path(path), self.page(found))
+
+    def page(self, found: Prediction) -> str:
+        """The trail page, as HTML."""
         influence = self.influence(found)
         # Batched with other rows, the whole trail can round differently than it did for the verdict.
         influence = influence._replace(after=(*influence.after[:-1], found.p_fake))
-        trail_page.write_page(_path(path), found, influence)
+        return trail_html(found, influence)
 
     def _predict(self, request: dict[str, str]) -> Iterator[Prediction | Failure]:
-        with _prepared(self.config, request | {"cache": str(self._cache)}) as rows:
+        with self._preparer.prepared(self.config, request) as rows:
             while batch := list(itertools.islice(rows, self.config.runtime.wave)):
                 with explained_memory_errors("predict"):
                     checked = [self._checked(*row) for row in batch]
@@ -128,8 +151,16 @@ class Predictor:
             likelier = Label.FAKE if result.p_fake >= 0.5 else Label.REAL
             verdict = result.verdict or (likelier if self._constrained else None)
             trail = trail_of(example, episode.package, episode.notes)
-            outcome = verdict and str(verdict), result.p_fake, result.stop_reason
-            found.append(Prediction(*outcome, trail, example, video, self.warnings))
+            said = str(verdict) if verdict else None
+            calibrated = float(self._calibration(result.p_fake)) if self._calibration else None
+            if (
+                said
+                and calibrated is not None
+                and confidence(said, calibrated) < self._unsure_below
+            ):
+                said = "unsure"
+            outcome = said, result.p_fake, result.stop_reason, trail
+            found.append(Prediction(*outcome, example, video, self.warnings, calibrated))
         return found
 
 
@@ -148,26 +179,6 @@ def _model_folders(run: Path | None, agent: Path | None, verifier: Path | None) 
     grpo = borrowed.get("grpo", run / "grpo") if agent else where(run, "grpo", borrowed)
     counts = grew_from(folders["sft_agent"], grpo) if agent else is_finished(grpo)
     return folders | ({"grpo": grpo} if counts else {})
-
-
-@contextlib.contextmanager
-def _prepared(
-    config: ConfigDict, request: dict[str, str]
-) -> Iterator[Iterator[tuple[dict[str, Any], Example | None]]]:
-    """Each row with its example. A child prepares them, so torch and JAX never share a process."""
-    with tempfile.TemporaryDirectory(prefix="sieve-") as name:
-        folder = Path(name)
-        hand_over(config, folder)
-        (folder / "request.json").write_text(json.dumps(request))
-        # Without -P, a data_prep.py of the user's in the working folder would be run instead.
-        command = [sys.executable, "-P", "-m", "data_prep.for_predict", name]
-        if status := subprocess.run(command, stdout=2, check=False).returncode:
-            raise UserError(f"Preparation ended with status {status}. The same command resumes it.")
-        answer = files.read_json(folder / "answer.json")
-        if "mistake" in answer:
-            raise UserError(answer["mistake"])
-        examples = iter(EvidenceStore(folder).split("test"))
-        yield ((row, None if row["error"] else next(examples)) for row in answer["rows"])
 
 
 def _path(path: _Path) -> Path:

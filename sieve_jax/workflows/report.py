@@ -22,7 +22,8 @@ __all__ = ["find_runs", "report"]
 
 VARIANT_FILE, VARIANT_FORMAT = "variant.json", 1
 _MOST_CURVES = 10  # Then colours repeat.
-_TABLES = "main transfer rewards components grid variants intervals paired shortcut"
+_TABLES = """main transfer rewards components grid variants intervals paired shortcut calibration
+risk_coverage"""
 
 
 def find_runs(folders: Sequence[Path], split: str) -> list[Path]:
@@ -57,6 +58,7 @@ def report(
         "correction": figures.correction_figure(principal(found)),
         "budget": figures.budget_figure(principal(found)),
         "channels": figures.channels_figure(principal(found)),
+        "reliability": figures.reliability_figure(principal(found)),
         "training": figures.training_figure(_curves(found)),
     }
     images = {

@@ -29,7 +29,7 @@ from sieve_jax.runs.step_record import is_finished
 from sieve_jax.runs.trained import Trained
 from sieve_jax.stages.trajectories import FILE, Trajectory, read_trajectories
 
-__all__ = ["logged_trail", "logged_transcript"]
+__all__ = ["logged_trail", "logged_transcript", "prediction_of", "transcript_of"]
 
 _ROUNDING = 0.03  # In bfloat16, a probability depends this much on what shares its batch.
 _WHOLE_VIDEO = "exhaustive", "zero_shot"  # These conditions see fewer frames a cell.
@@ -95,6 +95,18 @@ def logged_transcript(
     """
     entry, home = _choose(log, example_id, rollout), _home(log)
     example = _example(entry.id, Sources(evidence=evidence).borrowed(home), home)
+    return transcript_of(log, entry, example)
+
+
+def prediction_of(log: Path, result: Result, example: Example) -> Prediction:
+    """A logged episode with its logged verdict. No model is loaded."""
+    if log.stem in _WHOLE_VIDEO:
+        example = thinned(example, _rules_of(log).limits.images)
+    trail = trail_of(example, _as_trajectory(result).package(example.evidence), result.notes)
+    return Prediction(result.verdict, result.p_fake, result.stop_reason, trail, example)
+
+
+def transcript_of(log: Path, entry: Result | Trajectory, example: Example) -> dict[str, Any]:
     rules = _rules_of(log)
     if log.stem in _WHOLE_VIDEO:
         example = thinned(example, rules.limits.images)
@@ -157,12 +169,10 @@ def _is_a_workdir(folder: Path) -> bool:
 
 def _example(name: str, borrowed: dict[str, Path], home: Path) -> Example:
     folder = where(home, "evidence", borrowed)
-    if EvidenceStore.exists(folder):
-        store = EvidenceStore(folder)
-        for split in store.splits:
-            if name in (ids := store.ids(split)):
-                return store.split(split)[ids.index(name)]
-    raise UserError(f"{folder} has no record of {name!r}. Give the log's records as --evidence.")
+    try:
+        return EvidenceStore(folder).find(name)
+    except UserError as error:
+        raise UserError(f"{error} Give the log's records as --evidence.") from None
 
 
 def _as_trajectory(result: Result) -> Trajectory:

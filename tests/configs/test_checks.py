@@ -44,7 +44,7 @@ def test_a_mistake_is_named(overrides, message):
 
 
 def test_a_json_config_takes_an_object_as_the_extra_body_and_no_null(tmp_path):
-    files.write_json(path := tmp_path / "c.json", {"judge": {"extra_body": {"a": {"b": None}}}})
+    files.write_json(path := tmp_path / "c.JSON", {"judge": {"extra_body": {"a": {"b": None}}}})
     assert json.loads(load_config(str(path)).judge.extra_body) == {"a": {"b": None}}
     files.write_json(path, {"agent": {"adapter": None}})
     with pytest.raises(UserError, match=r"agent\.adapter is null"):

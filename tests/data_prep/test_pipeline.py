@@ -16,12 +16,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ml_collections import ConfigDict
 from PIL import Image
 
-from data_prep import pipeline
+from data_prep import pipeline, workers
 from data_prep.summary import example_text
 from data_prep.workers import extract_all
 from sieve_jax.configs.load import load_config
+from sieve_jax.configs.prep import prep_defaults
 from sieve_jax.evidence.store import EvidenceStore
 
 SHOW = [sys.executable, Path(__file__).parents[2] / "launch/show.py"]
@@ -336,3 +338,16 @@ def test_records_of_earlier_extractors_stay_until_inputs_change(run, tmp_path, m
     assert "stays as it is" in caplog.text
     assert run([*rows, imported_row("b")]).json["extracted"] == 2
     assert EvidenceStore(tmp_path / "out").source["extractors"] == 2
+
+
+def test_a_lone_worker_is_kept_warm_for_the_next_batch(tmp_path):
+    def process():
+        list(workers.extract_all([tmp_path / "absent.mp4"], make, 1, 60))
+        return [child.pid for child in multiprocessing.active_children()]
+
+    from data_prep.extract import Extractor
+
+    make = functools.partial(Extractor, ConfigDict(prep_defaults()), None)
+    with workers.kept_warm():
+        assert len(first := process()) == 1 and process() == first
+    assert not multiprocessing.active_children()

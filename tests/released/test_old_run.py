@@ -72,6 +72,7 @@ def test_every_command_reads_it(old, sieve, tmp_path, records_stand):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"id": "a", "claim": "b", "slots": slots}))
     (found,) = Predictor(run=old, workdir=tmp_path).predict_manifest(tmp_path / "rows.jsonl")
     assert [read.text for read in found.trail] == ["a caption"]
+    assert len(found.warnings) == 1 and "generated data" in found.warnings[0]
 
 
 def test_a_cut_file_of_it_is_refused_without_a_checksum(old, tmp_path):

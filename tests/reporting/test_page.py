@@ -7,8 +7,9 @@ from browser import CHROMIUM, browser
 
 from data_prep.datasets import synthetic
 from sieve_jax.evaluation.trail import NOTICE, Influence, Prediction, trail_of
-from sieve_jax.evidence.records import Address, Cell, Evidence
-from sieve_jax.reporting.trail_page import write_page
+from sieve_jax.evidence.records import Address, Cell, Evidence, Label
+from sieve_jax.evidence.store import EvidenceStore
+from sieve_jax.reporting.trail_page import trail_html, write_page
 from sieve_jax.reporting.trail_text import percent
 from support import tiny_config
 
@@ -64,14 +65,14 @@ def test_the_page_fits_loads_nothing_and_logs_nothing(tab, page, width):
 def test_markup_in_a_claim_a_cell_or_a_note_stays_text(tab, page):
     tab.open(page, 1280)
     assert tab.value("document.scripts.length") == 0
-    assert texts(tab, "h1, .warning, blockquote, bdi") == [MARKUP] * 7
+    assert texts(tab, "h1, .warning, li blockquote, bdi") == [MARKUP] * 7
 
 
 def test_the_page_shows_the_reads_in_place_and_the_one_that_matters_most(tab, page):
     tab.open(page, 1280)
     rows = tab.value(
         "[...document.querySelectorAll('tr')].slice(1, 5)"
-        ".map(row => [...row.cells].slice(1).map(c => c.innerText || c.className[0]).join(''))"
+        ".map(row => [...row.cells].slice(1).map(c => c.textContent || c.className[0]).join(''))"
     )
     assert rows == ["uuuuuuuuu1", "eeeeeeeeee", "2uuuuuuuuu", "uuuu3uuuuu"]
     heights = tab.value("[...document.querySelectorAll('circle')].map(c => c.getAttribute('cy'))")
@@ -80,7 +81,7 @@ def test_the_page_shows_the_reads_in_place_and_the_one_that_matters_most(tab, pa
         "The claim alone gives 40.0%. Read 2 (slot 1 CTX) matters most: without it, 90.0% becomes "
         "20.0%, which turns the verdict to Real."
     ]
-    assert texts(tab, "#read-2 mark") == texts(tab, "mark") == ["matters most"]
+    assert texts(tab, "#read-2 mark") == texts(tab, "li mark") == ["matters most"]
     assert tab.value("document.querySelectorAll('#read-2 img').length") == 3
     assert NOTICE in texts(tab, "header")[0]
 
@@ -98,3 +99,37 @@ def test_no_read_is_singled_out_if_none_matters(tmp_path):
 
 def test_rounding_never_makes_a_model_look_certain():
     assert list(map(percent, (0.0, 0.0004, 0.5, 0.9996))) == ["<0.1%", "<0.1%", "50.0%", ">99.9%"]
+
+
+def test_a_cell_that_was_not_read_opens_from_the_timeline(tab, page):
+    tab.open(page, 1280)
+    cell = "document.querySelector('#cell-3-0 blockquote')"
+    assert not tab.value(f"{cell}.checkVisibility()")
+    tab.click("document.querySelector('a[href=\"#cell-3-0\"]')")
+    assert tab.until(f"{cell}.checkVisibility() && {cell}.innerText") == MARKUP
+    assert tab.value("document.querySelectorAll('.cells > *').length") == 30 - len(PACKAGE)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "label", "marked"),
+    [
+        ("fake", "real", True),
+        ("fake", "fake", False),
+        ("fake", None, False),
+        ("unsure", "real", False),
+    ],
+)
+def test_a_verdict_that_contradicts_the_label_is_marked(verdict, label, marked):
+    found = prediction([])
+    example = dataclasses.replace(found.example, label=label and Label(label))
+    page = trail_html(dataclasses.replace(found, verdict=verdict, example=example))
+    assert ("contradicts the label" in page) is marked
+
+
+def test_show_writes_every_frame_and_text(sieve, tiny_run, tmp_path):
+    example, page = EvidenceStore(tiny_run / "evidence").find("val-1"), tmp_path / "a.html"
+    sieve("show", tiny_run, "--id=val-1", f"--html={page}")
+    cells = [example.evidence[address] for address in example.evidence.addresses()]
+    assert page.read_text().count('alt="The frame at') == sum(len(cell.frames) for cell in cells)
+    assert all(cell.text in page.read_text() for cell in cells)
+    assert "no record of 'val-99'" in sieve("show", tiny_run, "--id=val-99", status=2)

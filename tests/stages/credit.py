@@ -66,6 +66,8 @@ def measure(folder):
         "best_over_worst": [
             float(gains[g, rewards[g].argmax()] - gains[g, rewards[g].argmin()]) for g in kept
         ],
+        # Dropped rollouts that still counted would dilute the mean.
+        "scale": float(metrics["grad_norm"] * len(wanted) / np.linalg.norm(expected)),
         "cosine": float(expected @ given / np.linalg.norm(expected) / np.linalg.norm(given)),
     }
 

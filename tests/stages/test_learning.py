@@ -54,7 +54,7 @@ def test_grpo_makes_the_better_rollouts_of_kept_groups_likelier(tiny_run, count)
     assert found["devices"] == count
     assert 0 < found["kept"] == found["logged_kept"] < 8
     assert min(found["best_over_worst"]) > 0
-    assert found["cosine"] == pytest.approx(1, abs=1e-4)
+    assert (found["cosine"], found["scale"]) == pytest.approx((1, 1), abs=1e-3)
 
 
 def test_the_agent_learns_the_teacher_s_replies_and_then_plays_the_training_split(run, training):

@@ -74,7 +74,7 @@ def test_an_exported_run_has_the_same_logits_in_transformers(tiny_run, tmp_path)
     run, turn = Run(tiny_config(), tiny_run), ["What is this?", picture(32, 32, 256)]
     folders = export(run, tmp_path)
     assert list(folders) == ["sft_agent", "sft_verifier", "grpo"]
-    base = peft.PeftConfig.from_pretrained(folders["grpo"]).base_model_name_or_path
+    base = tmp_path / peft.PeftConfig.from_pretrained(folders["grpo"]).base_model_name_or_path
     theirs = peft.PeftModel.from_pretrained(load_reference(base), folders["grpo"])
     logits = theirs(**reference_inputs(base, as_messages(SYSTEM, [turn], []))).logits[0].detach()
     ours = run.models.after_grpo(run.folder("sft_agent"), run.folder("grpo"))

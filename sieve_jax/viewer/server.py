@@ -1,0 +1,107 @@
+"""Puts the tabs together, and serves them on loopback."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+# Gradio reads this when it is imported.
+os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+
+import gradio as gr
+from starlette.middleware import Middleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+
+from sieve_jax.configs.portable import is_bundle
+from sieve_jax.errors import UserError
+from sieve_jax.evidence.store import EvidenceStore
+from sieve_jax.viewer.check import check_tab
+from sieve_jax.viewer.episodes import episodes_tab, warm_up
+from sieve_jax.viewer.evidence import evidence_tab
+from sieve_jax.viewer.index import RunIndex
+from sieve_jax.workflows.predict import Predictor
+
+__all__ = ["serve"]
+
+_MOST_UPLOADED = "1gb"
+_POLICY = b"default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'self'"
+_CSS = """
+.html-container { padding: 0 !important; }
+iframe.page { width: 100%; border: 0; border-radius: 8px; }
+#player { width: 100%; height: 300px; border-radius: 8px; background: black; }
+#transcript textarea { font-family: var(--font-mono); }
+p.error { color: var(--error-text-color) !important; font-weight: 600; }
+"""
+
+
+def serve(
+    folders: Mapping[str, Path], port: int | None, ready: Callable[[str], None], **options: Any
+) -> None:
+    """Serves until it is interrupted. `ready` gets the address, and `Predictor` the `options`."""
+    for name, folder in folders.items():
+        if not ((folder / "config.json").is_file() or EvidenceStore.exists(folder)):
+            raise UserError(f"{name} is not a run, a bundle or a folder of records.")
+    runs = {name: RunIndex(folder) for name, folder in folders.items()}
+    warm_up(next(iter(runs.values())))
+
+    @functools.lru_cache(maxsize=1)  # One run's models at a time.
+    def predictor_of(name: str) -> Predictor:
+        return Predictor(run=folders[name], **options)
+
+    with tempfile.TemporaryDirectory(prefix="sieve-") as uploads:
+        os.environ["GRADIO_TEMP_DIR"] = uploads
+        os.environ.pop("GRADIO_ALLOWED_PATHS", None)
+        page = _page(runs, predictor_of, all(map(is_bundle, folders.values())))
+        guards = [
+            Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"]),
+            Middleware(_with_policy),
+        ]
+        fonts: dict[str, Any] = {"font": ["system-ui", "sans-serif"], "font_mono": ["monospace"]}
+        _, address, _ = page.launch(
+            server_name="127.0.0.1",
+            server_port=port,
+            share=False,
+            ssr_mode=False,
+            mcp_server=False,
+            quiet=True,
+            prevent_thread_lock=True,
+            footer_links=[],
+            max_file_size=_MOST_UPLOADED,
+            app_kwargs={"middleware": guards},
+            theme=gr.themes.Base(**fonts),
+            css=_CSS,
+            head=f"<script>{Path(__file__).with_name('viewer.js').read_text()}</script>",
+        )
+        ready(address)
+        page.block_thread()
+
+
+def _page(
+    runs: Mapping[str, RunIndex], predictor_of: Callable[[str], Predictor], only_models: bool
+) -> gr.Blocks:
+    with gr.Blocks(title="SIEVE", analytics_enabled=False) as page:
+        run = gr.Dropdown(list(runs), label="Run", container=False)
+        with gr.Tabs(selected="check" if only_models else "episodes"):
+            with gr.Tab("Episodes", id="episodes"):
+                episodes_tab(page, runs, run)
+            with gr.Tab("Evidence") as tab:
+                evidence_tab(tab, runs, run)
+            with gr.Tab("Check a video", id="check"):
+                check_tab(predictor_of, run)
+    return page
+
+
+def _with_policy(app: Any) -> Any:
+    """The browser then loads nothing from another host, whatever Gradio's own page names."""
+
+    async def wrapped(scope: Any, receive: Any, send: Any) -> None:
+        async def sending(message: Any) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"content-security-policy", _POLICY)]
+            await send(message)
+
+        await app(scope, receive, sending)
+
+    return wrapped
