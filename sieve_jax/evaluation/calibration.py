@@ -14,6 +14,7 @@ __all__ = ["Calibration", "assess", "confidence", "fit"]
 _BINS = 10
 _THRESHOLDS = 0.0, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99
 _NEAREST = 1e-6  # To 0 and 1, which float32 can reach.
+_STRETCH = 100.0  # Of the input, to void the penalty: scikit-learn keeps renaming its switch.
 
 
 class Calibration(NamedTuple):
@@ -32,8 +33,9 @@ def fit(played: Sequence[Result]) -> Calibration:
     fake, x = _is_fake(played), _logits([result.p_fake for result in played])
     targets = np.where(fake, (fake.sum() + 1) / (fake.sum() + 2), 1 / ((~fake).sum() + 2))
     sides, weights = np.repeat([1, 0], len(x)), np.append(targets, 1 - targets)
-    model = LogisticRegression(C=1e4, tol=1e-8).fit(np.tile(x, 2)[:, None], sides, weights)
-    if (slope := model.coef_.item()) <= 0:  # The verifier was no better than chance.
+    model = LogisticRegression(solver="newton-cg", tol=1e-6)
+    model.fit(_STRETCH * np.tile(x, 2)[:, None], sides, weights)
+    if (slope := _STRETCH * model.coef_.item()) <= 0:  # The verifier was no better than chance.
         return Calibration(0.0, float(logit(targets.mean())), len(x))
     return Calibration(slope, model.intercept_.item(), len(x))
 
