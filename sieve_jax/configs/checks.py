@@ -118,7 +118,7 @@ _RULES: dict[str, _Rule] = {
         math.isfinite,
     ),
     """data.make_splits prep.needs_shot_weights protocol.notes *.constrained grpo.filter
-    runtime.allow_cpu""": ("true or false", lambda x: isinstance(x, bool)),
+    novelty.fold_scripts runtime.allow_cpu""": ("true or false", lambda x: isinstance(x, bool)),
     # These name files or hosted models, and are checked where they are opened.
     "*.model *.adapter prep.shot_weights reward.terms": (
         "text",
