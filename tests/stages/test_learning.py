@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -110,6 +111,7 @@ def test_a_condition_plays_the_weights_that_it_names(
     def stop(agent, *_):
         raise InterruptedError(split(agent, part)[0])
 
+    shutil.rmtree(own_run / "eval")  # Its predictions would be reused.
     monkeypatch.setattr(conditions, "run_agent", stop)
     with pytest.raises(InterruptedError) as stopped:
         evaluate(Run(tiny_config(), own_run), "val", [condition])
