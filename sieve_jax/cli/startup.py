@@ -5,6 +5,7 @@ import logging
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 
 from sieve_jax.errors import UserError
@@ -27,8 +28,7 @@ def start(
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_FRACTION)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    # When a checkpoint is damaged, orbax leaves a failed task for each array, to be logged later.
-    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+    _silence_abandoned_arrays()
     _keep_freed_memory()
     _use_whole_vectors()
     import_without_torch()
@@ -79,6 +79,20 @@ def _in_a_tpu_pod() -> bool:
         return "," in listed
     # Off a TPU VM, this asks no server.
     return GceTpuCluster.is_env_present() and GceTpuCluster.get_process_count() > 1
+
+
+def _silence_abandoned_arrays() -> None:
+    """When one array of a checkpoint fails, orbax closes its event loop under the others.
+
+    Each of those would print a traceback, at any later time, around the one error that matters.
+    """
+
+    def report(unraisable: "sys.UnraisableHookArgs") -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(unraisable)
+
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+    sys.unraisablehook = report
 
 
 def _keep_freed_memory() -> None:
