@@ -124,7 +124,7 @@ def test_a_transcript_is_what_the_model_saw_and_said(trained, sieve, tiny_run):
     assert "rebuilt" in sieve("trail", tiny_run / "teacher/trajectories.jsonl", "--transcript")
 
 
-def test_a_user_s_policy_has_a_row_in_every_table(sieve, own_run, ideas):
+def test_a_user_s_policy_has_a_row_in_every_table_of_conditions(sieve, own_run, ideas):
     name = f"{ideas}:first_cell"
     found = sieve("eval", f"--workdir={own_run}", f"--conditions={name}", "--json")[name]
     assert (found["mean_reads"], found["stop_rate"]) == (1, 1) and "grpo" in found["versus"]
@@ -132,7 +132,8 @@ def test_a_user_s_policy_has_a_row_in_every_table(sieve, own_run, ideas):
     sieve("eval", f"--workdir={own_run}", "--conditions=majority")
     tables = sieve("report", own_run, "--json")["tables"]
     lacking = [title for title, rows in tables.items() if name not in str(rows)]
-    assert not lacking and {"main", "intervals", "paired", "components"} <= set(tables)
+    assert lacking == ["calibration", "risk_coverage"]  # These describe the run's own agent.
+    assert {"main", "intervals", "paired", "components"} <= set(tables)
     refusal = sieve("eval", f"--workdir={own_run}", f"--conditions={ideas}:wanders", status=2)
     assert "my.py:wanders, on the example 'test-0', failed" in refusal
 
