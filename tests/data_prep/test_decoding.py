@@ -229,6 +229,7 @@ def test_an_unchanged_picture_is_kept_once_and_a_small_change_is_noticed(write_c
     assert [sample.picture for sample in footage.samples] == [0] * 4 + [1] * 4
 
 
+@pytest.mark.slow
 def test_ten_minutes_at_60_frames_a_second_keep_no_frames_in_memory(write_clip, scan):
     path = write_clip("a.mp4", [*noise(50)[:, :16, :16].copy()] * 720, rate=60)
     tracemalloc.start()

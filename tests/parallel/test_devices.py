@@ -115,6 +115,7 @@ def test_a_checkpoint_of_four_devices_resumes_on_one_and_on_two(
         assert_same_run(resumed(four_devices, count), expected)
 
 
+@pytest.mark.slow
 def test_key_value_heads_split_over_devices_sample_what_the_trainer_scores(qwen_folder):
     models = [f"--config.{role}.model={qwen_folder}" for role in ("agent", "verifier")]
     small = "--config.env.images=3", "--config.grpo.group=2", "--config.runtime.model_shards=2"

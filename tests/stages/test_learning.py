@@ -43,7 +43,7 @@ def verdicts(run, training, trajectories):
     return verify(run.models.after_sft("verifier", run.folder("sft_verifier")), cases, run.rules)
 
 
-@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_grpo_makes_the_better_rollouts_of_kept_groups_likelier(tiny_run, count):
     if count == 1:
         found = runpy.run_path(str(CREDIT))["measure"](tiny_run)

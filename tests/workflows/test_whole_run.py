@@ -81,6 +81,7 @@ def test_an_exported_run_has_the_same_logits_in_transformers(tiny_run, tmp_path)
     np.testing.assert_allclose(all_logits(ours, ours.chat.opening(SYSTEM, turn)), logits, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_peft_adapter_starts_any_stage(qwen, qwen_folder, tiny_run, tmp_path):
     adapter = tmp_path / "adapter"
     write_peft(adapter, sharding.to_host(qwen.adapters), qwen.spec, str(qwen_folder))
