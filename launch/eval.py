@@ -18,7 +18,8 @@ command.flag(
     "conditions",
     None,
     "Default: majority, claim_only, random, exhaustive (which trains its own verifier, once), "
-    "base_agent, sft, grpo. Also: grpo_best, the step of the best validation reward; zero_shot, "
+    "base_agent, sft, grpo. Also: grpo_best, the step of the best validation reward; "
+    "evidence_only, the agent's package under another example's claim; zero_shot, "
     "an untrained model on the whole video; file.py:function, a policy of yours; and endpoint, the "
     "model of config.teacher as the agent, which may cost money.",
     "list",

@@ -56,6 +56,7 @@ class Result:
     reward_parts: dict[str, float] | None = None  # They sum to the reward.
     advantage: float | None = None
     kept: bool | None = None  # Whether the filter kept its group.
+    claim: str | None = None  # What the verifier was given in place of the example's own.
 
     @classmethod
     def of(cls, episode: Episode, verdict: Verdict) -> "Result":

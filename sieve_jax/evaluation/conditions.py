@@ -1,6 +1,7 @@
 """The ways of choosing evidence that an evaluation compares. Each gives one result an example."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -17,7 +18,14 @@ from sieve_jax.evidence.records import Address, Cell, Evidence, Example, Frame, 
 from sieve_jax.models.model import Model
 from sieve_jax.parallel import hosts
 
-__all__ = ["run_agent", "run_constant", "run_exhaustive", "run_random", "thinned"]
+__all__ = [
+    "run_agent",
+    "run_constant",
+    "run_evidence_only",
+    "run_exhaustive",
+    "run_random",
+    "thinned",
+]
 
 _EXAMPLES_AT_ONCE = 512
 _STREAM = 4  # Keeps evaluation's randomness apart from training's.
@@ -54,6 +62,32 @@ def run_random(
         return judge_episodes(episodes, verifier, rules)
 
     return run_episodes(finish, examples, config, "random" if sizes else "claim only")
+
+
+def run_evidence_only(
+    played: Sequence[Result],
+    verifier: Model,
+    examples: Sequence[Example],
+    rules: Rules,
+    config: ConfigDict,
+) -> list[Result]:
+    """The packages of `played`, each under the claim of another example, drawn at random."""
+    ring = np.random.default_rng([config.seed, _STREAM]).permutation(len(examples)).tolist()
+    claims = {played[a].id: examples[b].claim for a, b in itertools.pairwise([*ring, ring[0]])}
+    reads = {result.id: result.reads for result in played}
+
+    def choose(episode: Episode) -> Address | None:
+        if rest := reads[episode.example.id][len(episode.package) :]:
+            return Address(rest[0][0] - 1, episode.evidence.channels.index(rest[0][1]))
+        return None
+
+    def finish(fresh: list[Episode]) -> list[Result]:
+        swapped = [dataclasses.replace(e.example, claim=claims[e.example.id]) for e in fresh]
+        _read(episodes := [Episode(example) for example in swapped], choose, rules)
+        judged = judge_episodes(episodes, verifier, rules)
+        return [dataclasses.replace(result, claim=claims[result.id]) for result in judged]
+
+    return run_episodes(finish, examples, config, "evidence only")
 
 
 def run_constant(
@@ -132,13 +166,19 @@ def run_episodes(
 
 
 def _read_at_random(episodes: Sequence[Episode], sizes: dict[str, int], rules: Rules) -> None:
-    rules = dataclasses.replace(rules, notes=False)
-
-    def answer(episode: Episode) -> str:
+    def choose(episode: Episode) -> Address | None:
         done = len(episode.package)
         if done >= sizes.get(episode.example.id, 0) or not episode.legal:
-            return episode.say(None, "", rules)
+            return None
         choice = np.random.default_rng([*episode.seed, done]).integers(len(episode.legal))
-        return episode.say(episode.legal[choice], "", rules)
+        return episode.legal[choice]
 
-    play(episodes, FunctionPolicy(answer), rules)
+    _read(episodes, choose, rules)
+
+
+def _read(
+    episodes: Sequence[Episode], choose: Callable[[Episode], Address | None], rules: Rules
+) -> None:
+    """Plays without notes: each reads what `choose` gives, until that is None."""
+    rules = dataclasses.replace(rules, notes=False)
+    play(episodes, FunctionPolicy(lambda episode: episode.say(choose(episode), "", rules)), rules)

@@ -9,12 +9,13 @@ from typing import Any
 from sieve_jax import files
 from sieve_jax.errors import UserError
 
-__all__ = ["Evaluated", "in_order", "is_agent", "is_policy", "predictions_file"]
+__all__ = ["BASELINES", "Evaluated", "in_order", "is_agent", "is_policy", "predictions_file"]
 
 _FORMAT = 1
 # The conditions in which a model chooses what to read.
 AGENTS = ("base_agent", "endpoint", "sft", "grpo", "grpo_best")
-CONDITION_ORDER = ("majority", "zero_shot", "claim_only", "random", "exhaustive", *AGENTS)
+BASELINES = ("majority", "zero_shot", "claim_only", "evidence_only", "random", "exhaustive")
+CONDITION_ORDER = (*BASELINES, *AGENTS)
 
 
 def is_policy(condition: str) -> bool:

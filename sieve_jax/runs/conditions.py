@@ -68,6 +68,10 @@ def _claim_only(on: Any, *setting: Any) -> list[Result]:
     return conditions.run_random({}, on.model("sft_verifier"), *setting)
 
 
+def _evidence_only(on: Any, *setting: Any) -> list[Result]:
+    return conditions.run_evidence_only(on.of(on.agent), on.model("sft_verifier"), *setting)
+
+
 def _random(on: Any, *setting: Any) -> list[Result]:
     sizes = {result.id: result.stats["reads"] for result in on.of(on.agent)}
     return conditions.run_random(sizes, on.model("sft_verifier"), *setting)
@@ -100,6 +104,7 @@ CONDITIONS = {
     "majority": Condition(_majority),
     "zero_shot": Condition(_zero_shot, asks=lambda config: config.eval.zero_shot),
     "claim_only": Condition(_claim_only, ("sft_verifier",)),
+    "evidence_only": Condition(_evidence_only, _BOTH, follows_agent=True),
     "random": Condition(_random, _BOTH, follows_agent=True),
     "exhaustive": Condition(_exhaustive, (EXHAUSTIVE,)),
     "base_agent": Condition(_base_agent, _BOTH),

@@ -156,7 +156,7 @@ def _flat(result: Result, claim: str | None) -> dict[str, Any]:
     probes = {name: getattr(result, name) for name in ("p_claim", "p_after", "p_without")}
     return {
         "id": result.id,
-        "claim": claim,
+        "claim": claim if result.claim is None else result.claim,
         **{name: getattr(result, name) for name in (*of_grpo, "label", "verdict", "p_fake")},
         "correct": result.verdict == result.label,
         "stop_reason": result.stop_reason,

@@ -105,7 +105,7 @@ def _row(each: Logged, claim: str) -> list[Any]:
     r = each.result
     said = r.label or "", r.verdict or "unparsable", percent(r.p_fake), len(r.reads), r.stop_reason
     earned = ("" if x is None else f"{x:.3f}" for x in (r.reward, r.advantage))
-    return [each.key, r.id, claim, *said, *earned]
+    return [each.key, r.id, claim if r.claim is None else r.claim, *said, *earned]
 
 
 def _remark(result: Result) -> str:

@@ -1,5 +1,6 @@
 """`trail`: the trail of an episode that evaluation or training has logged."""
 
+import dataclasses
 import re
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from sieve_jax.agent.turns import named_cells, verifier_turn
 from sieve_jax.configs.load import load_config
 from sieve_jax.errors import UserError
 from sieve_jax.evaluation.conditions import thinned
+from sieve_jax.evaluation.stored import BASELINES
 from sieve_jax.evaluation.trail import Influence, Prediction, trail_of, weigh
 from sieve_jax.evidence.records import Example, Label
 from sieve_jax.evidence.store import EvidenceStore
@@ -33,7 +35,6 @@ __all__ = ["logged_trail", "logged_transcript", "prediction_of", "transcript_of"
 
 _ROUNDING = 0.03  # In bfloat16, a probability depends this much on what shares its batch.
 _WHOLE_VIDEO = "exhaustive", "zero_shot"  # These conditions see fewer frames a cell.
-_NO_AGENT = "majority", "claim_only", "random", *_WHOLE_VIDEO
 
 
 def logged_trail(
@@ -55,8 +56,7 @@ def logged_trail(
     config = load_config(str(run / "config.json"))
     example = _example(entry.id, Sources(evidence=evidence).borrowed(home), home)
     folders = [locate(run, "sft_verifier")]
-    if log.stem in _WHOLE_VIDEO:
-        example = thinned(example, config.env.images)
+    example = _as_judged(log, entry, example)
     if log.stem == "exhaustive":  # It has a verifier of its own.
         folders = [locate(each, EXHAUSTIVE) for each in (run, home)]
     trajectory = entry if isinstance(entry, Trajectory) else _as_trajectory(entry)
@@ -100,19 +100,16 @@ def logged_transcript(
 
 def prediction_of(log: Path, result: Result, example: Example) -> Prediction:
     """A logged episode with its logged verdict. No model is loaded."""
-    if log.stem in _WHOLE_VIDEO:
-        example = thinned(example, _rules_of(log).limits.images)
+    example = _as_judged(log, result, example)
     trail = trail_of(example, _as_trajectory(result).package(example.evidence), result.notes)
     return Prediction(result.verdict, result.p_fake, result.stop_reason, trail, example)
 
 
 def transcript_of(log: Path, entry: Result | Trajectory, example: Example) -> dict[str, Any]:
-    rules = _rules_of(log)
-    if log.stem in _WHOLE_VIDEO:
-        example = thinned(example, rules.limits.images)
+    rules, example = _rules_of(log), _as_judged(log, entry, example)
     trajectory = entry if isinstance(entry, Trajectory) else _as_trajectory(entry)
     chats = {}
-    if log.stem not in _NO_AGENT:
+    if log.stem not in BASELINES:
         episode = Episode(example)
         if isinstance(entry, Result):
             (episode,) = rebuild([entry], {entry.id: example}, rules)
@@ -127,6 +124,13 @@ def transcript_of(log: Path, entry: Result | Trajectory, example: Example) -> di
         chats["verifier"] = messages(verifier_prompt(rules), [turn], [said.title()] if said else [])
     rebuilt = "agent" in chats and (isinstance(entry, Trajectory) or entry.replies is None)
     return {"id": entry.id, "rebuilt": rebuilt, **chats}
+
+
+def _as_judged(log: Path, entry: Result | Trajectory, example: Example) -> Example:
+    """Some conditions change an example before the verifier sees it."""
+    if isinstance(entry, Result) and entry.claim is not None:
+        return dataclasses.replace(example, claim=entry.claim)
+    return thinned(example, _rules_of(log).limits.images) if log.stem in _WHOLE_VIDEO else example
 
 
 def _rules_of(log: Path) -> Rules:

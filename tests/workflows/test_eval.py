@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from sieve_jax import files
+from sieve_jax import files, load_run
 from sieve_jax.agent.results import read_results
 from sieve_jax.evaluation import conditions
 from sieve_jax.evidence.store import EvidenceStore, write_store
@@ -131,3 +131,19 @@ def test_a_missing_model_is_named_before_any_work(sieve, own_run, tmp_path, play
     shutil.rmtree(own_run / "sft_verifier")
     assert f"{own_run / 'sft_verifier'} holds no finished checkpoint" in refusal()
     assert not played
+
+
+def test_evidence_only_is_the_agent_s_package_under_another_claim(sieve, own_run):
+    sieve("eval", f"--workdir={own_run}", "--conditions=evidence_only")
+    log, examples = own_run / "eval/test/evidence_only.jsonl", EvidenceStore(own_run / "evidence")
+    swapped, claims = read_results(log), examples.claims("test")
+    agent = read_results(own_run / "eval/test/grpo.jsonl")
+    assert [(r.id, r.label, r.reads) for r in swapped] == [(r.id, r.label, r.reads) for r in agent]
+    assert sorted(r.claim for r in swapped) == sorted(claims.values())
+    assert all(r.claim != claims[r.id] for r in swapped)
+    assert all(r.p_fake != own.p_fake for r, own in zip(swapped, agent, strict=True))
+
+    first = swapped[0]
+    assert load_run(own_run).predictions("evidence_only").claim[0] == first.claim
+    shown = sieve("trail", log, "--transcript")
+    assert first.claim in shown and claims[first.id] not in shown
