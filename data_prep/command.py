@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 from data_prep.errors import kind_of
 from data_prep.shards import slurm_shard
 from sieve_jax.cli.command import Command, parse_shard
+from sieve_jax.configs.prep import GENERATED
 from sieve_jax.errors import SOME_FAILED, UserError
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def _run(command: Command, follow_slurm: bool, for_a_run: bool) -> int:
         return _fetch(command, config)
     out = command.path("out") or command.workdir(config) / "evidence"
     data_dir, manifest = command.path("data_dir"), command.path("manifest")
-    if config.data.dataset == "synthetic" and not data_dir and not manifest:
+    if config.data.dataset in GENERATED and not data_dir and not manifest:
         return _generate(command, config, out)
     dataset = read_dataset(config, data_dir, manifest)
     if command.flags.check:
@@ -94,19 +95,22 @@ def _fetch(command: Command, config: "ConfigDict") -> int:
 
 def _generate(command: Command, config: "ConfigDict", out: Path) -> int:
     from data_prep import pipeline, summary
-    from data_prep.datasets import synthetic
+    from data_prep.datasets import search, synthetic
     from sieve_jax.evidence.store import EvidenceStore, write_store
 
-    settings = config.data.synthetic
+    settings, name = config.data.synthetic, config.data.dataset
+    generate, version = {
+        "synthetic": (synthetic.generate, synthetic.VERSION),
+        "search": (search.generate, search.VERSION),
+    }[name]
     if command.flags.check:
-        counts = summary.label_counts((e.split, e.label) for e in synthetic.generate(settings))
+        counts = summary.label_counts((e.split, e.label) for e in generate(settings))
     else:
-        wanted = {"generated": True, "settings": settings.to_dict(), "generator": synthetic.VERSION}
-        # Records that name no version are of the first.
-        if not pipeline.sound_source(
-            out, lambda s: wanted.items() <= ({"generator": 1} | s).items()
-        ):
-            write_store(out, synthetic.generate(settings), source=wanted)
+        made_by = {"task": name, "generator": version}
+        wanted = {"generated": True, "settings": settings.to_dict(), **made_by}
+        unsaid = {"task": "synthetic", "generator": 1}  # Of records that do not name theirs.
+        if not pipeline.sound_source(out, lambda s: wanted.items() <= (unsaid | s).items()):
+            write_store(out, generate(settings), source=wanted)
         store = EvidenceStore(out)
         counts = summary.label_counts((s, x) for s in store.splits for x in store.labels(s))
     result = {"splits": counts, "missing_videos": 0}

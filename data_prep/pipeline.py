@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from data_prep.cache import Cache, digest
+from data_prep.datasets.clues import clue_cells
 from data_prep.datasets.rows import Row, Video
 from data_prep.datasets.sources import Dataset
 from data_prep.errors import VideoError, WorkerError, kind_of, printable
@@ -111,7 +112,7 @@ def sound_source(out: Path, wanted: Callable[[dict[str, Any]], bool]) -> dict[st
 
 
 def _inputs(rows: Iterable[Row], keys: Mapping[Video, str]) -> str:
-    return digest([(row.id, row.claim, row.label, row.split, keys.get(row.video)) for row in rows])
+    return digest([(r.id, r.claim, r.label, r.split, keys.get(r.video), *r.clues) for r in rows])
 
 
 class _Batch:
@@ -247,8 +248,9 @@ def _write(dataset: Dataset, prep: ConfigDict, out: Path, batch: _Batch) -> dict
         },
     }
     examples = (
-        Example(row.id, row.claim, row.label, row.split, batch.cache.get(batch.keys[row.video]))
+        Example(row.id, row.claim, row.label, row.split, evidence, clue_cells(row.clues, evidence))
         for row in rows
+        for evidence in [batch.cache.get(batch.keys[row.video])]
     )
     write_store(out, examples, source=source, missing=missing)
     return source

@@ -13,6 +13,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from data_prep.datasets import tables
+from data_prep.datasets.clues import read_clues
 from data_prep.datasets.rows import FrameFile, ImportedSlot, Place, Row, Video, checked_id, one_of
 from data_prep.datasets.tables import Record, as_record, as_text
 from sieve_jax.errors import UserError
@@ -33,7 +34,7 @@ _SPLITS = {
     "": "test",
 }
 _YEAR_FIRST = re.compile(r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)")
-_OPTIONAL = ("id", "label", "split", "time", "slots")
+_OPTIONAL = ("id", "label", "split", "time", "slots", "clue_at")
 _OTHER_NAMES = {
     "label": ("labels", "class", "annotation", "verdict", "veracity", "target", "标签"),
     "split": ("splits", "subset", "set", "partition"),
@@ -54,7 +55,7 @@ def read_manifest(path: Path, config: ConfigDict, uses_splits: bool = True) -> l
     if not records:
         raise UserError(f"{path} has no rows.")
     names = list(dict.fromkeys(name for record in records for name in record.fields if name))
-    sources = {name: _source(name, names, records) for name in ("claim", *_OTHER_NAMES)}
+    sources = {name: _source(name, names, records) for name in ("claim", "clue_at", *_OTHER_NAMES)}
     records = [_renamed(record, sources) for record in records]
     rows = [_row(record, number, config.prep) for number, record in enumerate(records, 1)]
     _name_the_ignored(path, names, {"video", *_OPTIONAL, *sources.values()})
@@ -125,6 +126,7 @@ def _row(record: Record, number: int, prep: ConfigDict) -> Row:
         split=one_of(record.text("split"), _SPLITS, "split", place),
         video=video,
         place=place,
+        clues=read_clues(record),
     )
 
 

@@ -45,6 +45,11 @@ class Video(NamedTuple):
         return list(dict.fromkeys(frame.path for frame in frames))
 
 
+class ClueTime(NamedTuple):
+    channel: str
+    time: float
+
+
 class Place(NamedTuple):
     """Where a row was read."""
 
@@ -64,6 +69,7 @@ class Row(NamedTuple):
     split: str
     video: Video
     place: Place
+    clues: tuple[ClueTime, ...] = ()
 
 
 def checked_id(text: str, place: Place) -> str:

@@ -38,7 +38,7 @@ _CLAIM = (
     "Lisbon Nairobi Osaka Quito Tallinn Hanoi Perth Dakar Lima Bergen",
     "Monday Tuesday Wednesday Thursday Friday Saturday Sunday",
 )
-_FILLER = (
+FILLER = (
     "neighbours volunteers passengers shopkeepers photographers schoolchildren",
     "gathered waited wandered queued assembled chatted",
     "quietly patiently cheerfully nervously together outdoors",
@@ -87,7 +87,7 @@ def _slot(index: int, label: Label, clues: Sequence[int], rng: np.random.Generat
     def text(channel: int) -> Cell:
         if channel not in clues and rng.random() > _TEXT_RATE:
             return Cell()
-        who, did, how, where, what, when, event = (rng.choice(w.split()) for w in _FILLER)
+        who, did, how, where, what, when, event = (rng.choice(w.split()) for w in FILLER)
         found = rng.choice(_CLUE_WORDS[label].split())
         ending = f"and this clip is {found}" if channel in clues else f"{when} the {event}"
         return Cell(texts=(f"local {who} {did} {how} {where} the {what} {ending}",))

@@ -5,6 +5,7 @@ Fake lets a verifier learn the label from a package's size.
 """
 
 import itertools
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,16 +19,18 @@ from sieve_jax.evidence.records import Address, Cell, Example
 __all__ = ["rule_judge", "rule_teacher"]
 
 _MOST_READS = 5
+_STOP_RATE, _SHORTCUT_RATE = 0.5, 0.25
 _NOTE_WORDS, _NOTE_CHARS = 3, 30
+_NUMBERS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 
 
-def rule_teacher(rules: Rules) -> Policy:
-    """Reads from 1 to 5 cells: around the clue on generated data, by simple signals on real data."""
+def rule_teacher(rules: Rules, rule: str = "around") -> Policy:
+    """Reads from 1 to 5 cells: by `rule` where an example has clues, and else by simple signals."""
 
     def answer(episode: Episode) -> str:
-        rng = np.random.default_rng(episode.seed)
-        reads, example = rng.integers(1, _MOST_READS + 1), episode.example
-        ranked = _around_clue(example, rng) if example.clues else _by_signals(example, rng)
+        rng, example = np.random.default_rng(episode.seed), episode.example
+        reads = min(int(rng.integers(1, _MOST_READS + 1)), rules.limits.reads)
+        ranked = (_RULES[rule] if example.clues else _by_signals)(example, reads, rng)
         read = next((address for address in ranked if address in episode.legal), None)
         note = _note(episode.evidence[episode.last_read]) if episode.last_read else ""
         return episode.say(read if len(episode.package) < reads else None, note, rules)
@@ -36,11 +39,11 @@ def rule_teacher(rules: Rules) -> Policy:
 
 
 def rule_judge(example: Example, package: Sequence[Address]) -> bool:
-    """Keeps a package that holds a clue. On real data rules cannot tell, so any evidence will do."""
+    """Keeps a package that holds a clue. Where none is known, any evidence will do."""
     return bool(set(example.clues) & set(package) if example.clues else package)
 
 
-def _around_clue(example: Example, rng: np.random.Generator) -> list[Address]:
+def _around(example: Example, reads: int, rng: np.random.Generator) -> list[Address]:
     """The clue, the rest of its slot, then the other slots, each from its frames on."""
     clue, evidence = example.clues[0], example.evidence
 
@@ -52,7 +55,46 @@ def _around_clue(example: Example, rng: np.random.Generator) -> list[Address]:
     return sorted(evidence.addresses(), key=rank)
 
 
-def _by_signals(example: Example, rng: np.random.Generator) -> list[Address]:
+def _impatient(example: Example, reads: int, rng: np.random.Generator) -> list[Address]:
+    """The speech in order, until some names the clue's part; then the clue, and cells at random.
+
+    It knows the verdict and where the clue is, as a student does not. So after speech that tells
+    it nothing, it may stop, or go straight to the clue.
+    """
+    clue, evidence, others = example.clues[0], example.evidence, _others(example, rng)
+    heard = []
+    for address in sorted(at for at in others if evidence.channels[at.channel] == "ASR"):
+        heard.append(address)
+        if names_part(evidence[address], clue.slot):
+            break
+        if rng.random() < _STOP_RATE:
+            return heard
+        if rng.random() < _SHORTCUT_RATE:
+            break
+    return [*heard, clue, *others]
+
+
+def _among(example: Example, reads: int, rng: np.random.Generator) -> list[Address]:
+    """Cells at random, with the clue at any place among them."""
+    others, place = _others(example, rng), rng.integers(reads)
+    return [*others[:place], example.clues[0], *others[place:]]
+
+
+_RULES = {"around": _around, "impatient": _impatient, "among": _among}
+
+
+def names_part(cell: Cell, slot: int) -> bool:
+    """Whether the text says "part 4" of slot 4, or "part four" as a speech model may spell it."""
+    number = "|".join([str(slot + 1), *_NUMBERS[slot : slot + 1]])
+    return bool(re.search(rf"\bpart ({number})\b", cell.text, re.IGNORECASE))
+
+
+def _others(example: Example, rng: np.random.Generator) -> list[Address]:
+    cells = (address for address in example.evidence.addresses() if address != example.clues[0])
+    return sorted(cells, key=lambda _: rng.random())
+
+
+def _by_signals(example: Example, reads: int, rng: np.random.Generator) -> list[Address]:
     """Text by how much it adds to the claim, in turn with frames, longer slots' likelier first."""
     evidence = example.evidence
     texts = [address for address in evidence.addresses() if evidence[address].texts]

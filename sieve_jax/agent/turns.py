@@ -18,8 +18,11 @@ def first_turn(claim: str, evidence: Evidence, legal: Sequence[Address], rules: 
             channel + ("+" if cell.available else "-")
             for channel, cell in zip(evidence.channels, slot.cells, strict=True)
         )
-        thumbnail = Picture(slot.thumbnail.jpeg, rules.thumbnail_pixels)
-        parts += [f"\nslot_{number}: ", thumbnail, f" [{flags}]"]
+        if rules.thumbnail_pixels:
+            thumbnail = Picture(slot.thumbnail.jpeg, rules.thumbnail_pixels)
+            parts += [f"\nslot_{number}: ", thumbnail, f" [{flags}]"]
+        else:
+            parts += [f"\nslot_{number}: [{flags}]"]
     return [*parts, f"\n</overview>\n{_budget(evidence, [], legal, rules)}"]
 
 

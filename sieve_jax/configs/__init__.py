@@ -2,4 +2,4 @@
 
 __all__ = ["PRESETS"]
 
-PRESETS = ("demo", "smol", "fakesv", "fakett", "fakevv")
+PRESETS = ("demo", "search", "rendered", "smol", "fakesv", "fakett", "fakevv")

@@ -35,7 +35,7 @@ def paper_config(name: str) -> ConfigDict:
             "context": 32_768,
             "reply_tokens": 128,  # Ours.
             "frame_pixels": 262_144,  # Ours.
-            "thumbnail_pixels": 65_536,  # Ours.
+            "thumbnail_pixels": 65_536,  # Ours. With 0, the overview has no pictures.
             "prompts": "en",  # Or "zh", or a file. It fills in the next section.
         },
         "prompts": prompt_set("en"),

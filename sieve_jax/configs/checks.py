@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 
 from sieve_jax.algorithms import ALGORITHMS
 from sieve_jax.configs.base import flatten
+from sieve_jax.configs.prep import GENERATED
 from sieve_jax.configs.prompts import prompt_faults
 from sieve_jax.errors import UserError
 
@@ -49,7 +50,7 @@ def _is_extra_body(text: str) -> bool:
 _RATIO = "as it bounds the ratio itself: an epsilon of 0.2 is low=0.8, and one of 0.28 is high=1.28"
 # Patterns of dotted names. A setting has the first rule that names it; a test sees that each has one.
 _RULES: dict[str, _Rule] = {
-    "data.dataset": _one_of("synthetic", "fakesv", "fakett", "fakevv"),
+    "data.dataset": _one_of(*GENERATED, "fakesv", "fakett", "fakevv"),
     "data.fakevv_labels": _one_of("file", "position"),
     "protocol.transcript": _one_of("full", "compact"),
     "eval.zero_shot": _one_of("verifier", "teacher", "judge"),
@@ -61,6 +62,7 @@ _RULES: dict[str, _Rule] = {
     "prompts.* protocol.prompts": ("some text", bool),
     "*.dtype": _one_of("bfloat16", "float32"),
     "*.kind": _one_of("rules", "local", "endpoint"),
+    "teacher.rule": _one_of("around", "impatient", "among"),
     "*.trains": _one_of("adapters", "decoder"),
     "runtime.attention": _one_of("auto", "blockwise", "cudnn", "cudnn_emulated", "splash"),
     "seed *.seed": _between(0, 2**31 - 1),
@@ -112,7 +114,7 @@ _RULES: dict[str, _Rule] = {
     runtime.checkpoint_minutes runtime.validate_every runtime.split_tokens *.token_budget *.max_failed
     reward.*_cost reward.*_cap reward.coverage reward.text reward.visual reward.diversity reward.depth
     grpo.thresholds.reward_* grpo.thresholds.tolerance prep.ocr.min_seconds prep.ocr.weights.*
-    prep.speech.nearby_seconds""": ("0 or more", lambda x: x >= 0),
+    prep.speech.nearby_seconds protocol.thumbnail_pixels""": ("0 or more", lambda x: x >= 0),
     "reward.correct reward.wrong reward.lowest reward.highest grpo.thresholds.*": (
         "finite",
         math.isfinite,

@@ -2,14 +2,16 @@
 
 from typing import Any
 
-__all__: list[str] = []
+__all__ = ["GENERATED"]
+
+GENERATED = ("synthetic", "search")  # The datasets that need no files: the demo's, and search's.
 
 
 def data_defaults() -> dict[str, Any]:
     return {
-        # "fakesv", "fakett", "fakevv" or "synthetic". --manifest replaces it.
+        # "fakesv", "fakett", "fakevv" or one of GENERATED. --manifest replaces it.
         "dataset": "synthetic",
-        "synthetic": {"train": 2000, "val": 100, "test": 400, "seed": 0},
+        "synthetic": {"train": 2000, "val": 100, "test": 400, "seed": 0},  # For all of those.
         # Gives a manifest without splits 70/15/15 ones, by video, in the order of its `time`.
         "make_splits": False,
         # Or "position": even rows are fake, which fits the paper's FakeVV metrics.

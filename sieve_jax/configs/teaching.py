@@ -8,7 +8,7 @@ __all__ = ["SUCCESSORS", "judge_defaults", "shaping_settings", "teacher_defaults
 
 # The settings that shape the answers, by kind. The others say only how to get them.
 _SHAPING = {
-    "rules": "",
+    "rules": "rule",
     "local": "model dtype constrained",
     "endpoint": "model reasoning_effort reply_tokens extra_body",
 }
@@ -18,6 +18,9 @@ SUCCESSORS = {"kimi-k2.5": "kimi-k3"}
 
 def teacher_defaults() -> dict[str, Any]:
     player = _player("gpt-5.5", "https://api.openai.com/v1", "OPENAI_API_KEY")
+    player["rule"] = (
+        "around"  # How "rules" reads, where it knows the clue. Or "impatient", "among".
+    )
     # Ours: GPT-5 models take a temperature only while they do not reason.
     return player | {"temperatures": (0.2, 0.7), "reasoning_effort": "none", "reply_tokens": 1024}
 

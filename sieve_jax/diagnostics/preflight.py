@@ -17,6 +17,7 @@ from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.results import reward_of
 from sieve_jax.agent.rollout import FunctionPolicy, play
 from sieve_jax.agent.rule_teacher import rule_teacher
+from sieve_jax.configs.prep import GENERATED
 from sieve_jax.diagnostics.memory import adapter_parameters, shape_of, step_budget, weight_bytes
 from sieve_jax.endpoints.endpoint import probe_endpoint
 from sieve_jax.errors import UserError, collected
@@ -101,7 +102,7 @@ def _check_data(run: Run, found: Findings) -> int:
         if hosts.is_lead():
             run.evidence.verify()
         return 0
-    if run.config.data.dataset == "synthetic" and not run.sources.data_flags():
+    if run.config.data.dataset in GENERATED and not run.sources.data_flags():
         return 0
     stored = EvidenceStore.exists(run.folder("evidence"))
     request = vars(run.sources) | {"stored": stored, "has_gpu": _has_nvidia_gpu()}

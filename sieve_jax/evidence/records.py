@@ -95,4 +95,4 @@ class Example:
     label: Label | None
     split: str
     evidence: Evidence
-    clues: tuple[Address, ...] = ()  # Generated data only: the cells that decide the label.
+    clues: tuple[Address, ...] = ()  # The cells that decide the label, where those are known.

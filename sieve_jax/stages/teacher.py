@@ -55,7 +55,8 @@ def hinted_prompt(rules: Rules) -> Callable[[Episode], str]:
 def _player(teacher: Endpoint | Model | None, config: ConfigDict) -> Play:
     rules = Rules.from_config(config)
     if teacher is None:
-        return lambda groups: play(list(itertools.chain(*groups)), rule_teacher(rules), rules)
+        policy = rule_teacher(rules, config.teacher.rule)
+        return lambda groups: play(list(itertools.chain(*groups)), policy, rules)
     system = hinted_prompt(rules)
     if isinstance(teacher, Endpoint):
         return functools.partial(_play_watched, endpoint=teacher, rules=rules)

@@ -2,6 +2,7 @@
 
 from ml_collections import ConfigDict
 
+from sieve_jax.configs.prep import GENERATED
 from sieve_jax.models.hub import model_folder, model_spec
 from sieve_jax.runs.loader import SCRATCH
 from sieve_jax.runs.preparation import prepare
@@ -16,6 +17,6 @@ def fetch(config: ConfigDict, prep: bool = True) -> dict[str, str]:
     for name in names:
         model_spec(name)  # An unusable one is refused before any weights are downloaded.
     folders = {name: str(model_folder(name)) for name in names}
-    if prep and (names or config.data.dataset != "synthetic"):
+    if prep and (names or config.data.dataset not in GENERATED):
         prepare(config, "--fetch")
     return folders

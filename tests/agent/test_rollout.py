@@ -187,3 +187,9 @@ def test_a_verifier_that_says_neither_label_is_unparsable_and_still_gives_a_prob
     empty, read, again = verify(qwen, cases, RULES)
     assert empty == again and empty.p_fake != read.p_fake
     assert empty.label is None and 0 < empty.p_fake < 1
+
+
+def test_the_overview_can_do_without_pictures():
+    (turn,) = scripted([], dataclasses.replace(RULES, thumbnail_pixels=0)).turns
+    assert "<overview>\nslot_1: [OCR+ ASR- CTX+ KEY+]\nslot_2: [" in text(turn)
+    assert "[frame]" not in text(turn)

@@ -246,3 +246,29 @@ def test_without_weights_the_cartoons_hard_cuts_are_found(footage_of):
 
     starts = starts_at_jumps(footage_of("big_buck_bunny_30s.webm").motion.differences)
     assert starts.tolist() == [283, 376, 551]
+
+
+def test_a_rendered_video_gives_back_its_story(extractor, sieve, tmp_path):
+    from data_prep.datasets.clues import clue_cells
+    from data_prep.datasets.sources import read_dataset
+    from data_prep.render import story_of
+    from sieve_jax import load_config
+
+    if not shutil.which("espeak-ng"):
+        pytest.skip("needs a voice: install espeak-ng")
+    manifest = Path(sieve("render", tmp_path, "--videos=1", "--json")["manifest"])
+    rows, story = read_dataset(load_config("smol"), None, manifest).rows, story_of(0, 0)
+    for row in rows:
+        assert (story.colour in row.claim.split()) == (row.label == "real")
+    evidence = extractor.extract(rows[0].video.path)
+    assert [" ".join(text) for text in texts(evidence, OCR)] == [s.caption for s in story.scenes]
+    assert clue_cells(rows[0].clues, evidence) == (story.clue,)
+    assert f"flag is {story.colour}" in words(evidence)[story.clue.slot]
+
+    # A rerun keeps the videos, and someone else's manifest is never replaced.
+    written = rows[0].video.path.stat().st_mtime_ns
+    sieve("render", tmp_path, "--videos=1")
+    assert rows[0].video.path.stat().st_mtime_ns == written
+    manifest.write_text("video,claim\nmine.mp4,Mine\n")
+    assert "Give another folder" in sieve("render", tmp_path, status=2)
+    assert "Mine" in manifest.read_text()
