@@ -1,6 +1,9 @@
 """The studies in `examples/`."""
 
 import ast
+import collections
+import json
+import string
 import subprocess
 import sys
 
@@ -34,3 +37,49 @@ def test_the_study_runs_on_the_demo(tmp_path):
     assert (
         groups.kept.first() == groups.apply(lambda g: (g.correct & (g.reads > 0)).nunique() == 2)
     ).all()
+
+
+@pytest.fixture
+def tutorials(tmp_path):
+    """Makes a manifest from nine videos. Sentence n of video v is about `topic<v><n>`."""
+    names = dict(zip("abcdefghi", ["train", "val", "test"] * 3, strict=True))
+    videos, questions = [], []
+    for video, split in names.items():
+        topics = [f"topic{video}{letter}" for letter in string.ascii_lowercase[:20]]
+        timed = [[2 * n, 2 * n + 1, f"Now open {topic}."] for n, topic in enumerate(topics)]
+        timed[5][:2] = None, None
+        videos.append({"video": video, "split": split, "sentences": timed})
+        asked = [(f"how to open {topics[n]}?", n) for n in (0, 5, 19)] + [("none", 1)]
+        questions += [{"video": video, "question": q, "first": n, "last": n} for q, n in asked]
+    for name, rows in (("videos", videos), ("questions", questions)):
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def make(*flags):
+        script, manifest = ROOT / "examples/tutorials/manifest.py", tmp_path / "manifest.jsonl"
+        subprocess.run([sys.executable, script, tmp_path, manifest, *flags], check=True)
+        return manifest
+
+    return make
+
+
+def test_a_tutorial_answers_its_real_claims_at_the_clue_and_no_fake_one(tutorials, tmp_path):
+    config = f"--config={ROOT}/examples/tutorials/config.py"
+    launch("prepare", config, f"--manifest={tutorials()}", f"--out={tmp_path}/evidence")
+    store = sieve_jax.EvidenceStore(tmp_path / "evidence")
+    for split, videos in (("train", "adg"), ("val", "beh"), ("test", "cfi")):
+        shown = {"real": collections.Counter(), "fake": collections.Counter()}
+        for example in store.split(split):
+            evidence, topic = example.evidence, example.claim.split()[-1].rstrip("?")
+            holding = tuple(at for at in evidence.addresses() if topic in evidence[at].text)
+            assert holding == (example.clues if example.label == "real" else ())
+            assert len(evidence.slots) == 10 and evidence[example.clues[0]].text[14] in videos
+            shown[example.label].update([example.claim, evidence[example.clues[0]].text])
+        assert shown["real"] == shown["fake"] and shown["real"].total() == 2 * 9
+
+
+def test_an_excerpt_is_the_sentence_that_answers(tutorials):
+    rows = list(map(json.loads, tutorials("--excerpts").read_text().splitlines()))
+    assert len(rows) == 54
+    for row in rows:
+        (slot,) = row["slots"]
+        assert (slot["asr"] == f"Now open {row['claim'][12:-1]}.") == (row["label"] == "real")
