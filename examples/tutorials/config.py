@@ -1,8 +1,6 @@
 """SmolVLM on the transcripts of `manifest.py`, with prompts short enough to train on a CPU.
 
-    python launch/grpo.py --config=examples/tutorials/config.py --manifest=manifest.jsonl
-
-docs/results.md has its run time and scores.
+docs/results.md has the commands, their run time and the scores.
 """
 
 from ml_collections import ConfigDict

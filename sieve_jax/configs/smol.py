@@ -3,7 +3,7 @@
     python launch/grpo.py --config=smol [--manifest=videos.csv]
 
 Without a manifest it trains on generated data. It is sized to try every stage, and is too short
-to learn the task. docs/results.md has a longer run that does, and one on real clips.
+to learn the task. docs/results.md has longer runs that do.
 """
 
 from ml_collections import ConfigDict

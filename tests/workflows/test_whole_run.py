@@ -116,3 +116,13 @@ def test_doctor_checks_parity_on_a_checkpoint(qwen_folder):
     )
     assert found["parity"]["ok"] and found["parity"]["largest_difference"] < 1e-3
     assert found["devices"] and found["packages"]["training"]["jax"]
+
+
+@pytest.mark.slow
+def test_grpo_learns_the_search_that_imitation_does_not(tmp_path):
+    launch("grpo", "--config=search", f"--workdir={tmp_path}")
+    launch("eval", f"--workdir={tmp_path}", "--conditions=evidence_only")
+    scores = json.loads((tmp_path / "eval/test/metrics.json").read_text())
+    right = {name: each["accuracy"] for name, each in scores.items()}
+    assert max(right["claim_only"], right["evidence_only"]) < 0.6
+    assert right["grpo"] > max(0.85, right["sft"] + 0.1, right["random"] + 0.1)
