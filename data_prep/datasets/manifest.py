@@ -55,7 +55,8 @@ def read_manifest(path: Path, config: ConfigDict, uses_splits: bool = True) -> l
     if not records:
         raise UserError(f"{path} has no rows.")
     names = list(dict.fromkeys(name for record in records for name in record.fields if name))
-    sources = {name: _source(name, names, records) for name in ("claim", "clue_at", *_OTHER_NAMES)}
+    sources = {name: _source(name, names, records) for name in ("claim", *_OTHER_NAMES)}
+    sources["clue_at"] = "clue at" if "clue at" in names else "clue_at"
     records = [_renamed(record, sources) for record in records]
     rows = [_row(record, number, config.prep) for number, record in enumerate(records, 1)]
     _name_the_ignored(path, names, {"video", *_OPTIONAL, *sources.values()})

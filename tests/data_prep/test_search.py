@@ -67,11 +67,9 @@ def test_one_task_s_records_are_not_taken_for_the_other_s(prepare, tmp_path):
 
 @pytest.fixture
 def with_clue_at(prepare, tmp_path):
-    def run(text):
+    def run(text, column="Clue_At"):
         slots = [{"start": 0, "end": 2, "asr": "a"}, {"start": 2, "end": 5, "asr": "b", "ocr": "c"}]
-        (tmp_path / "m.jsonl").write_text(
-            json.dumps({"claim": "", "slots": slots, "Clue_At": text})
-        )
+        (tmp_path / "m.jsonl").write_text(json.dumps({"claim": "", "slots": slots, column: text}))
         return prepare("--config=smol", f"--manifest={tmp_path}/m.jsonl", f"--out={tmp_path}/out")
 
     return run
@@ -89,6 +87,8 @@ def test_clue_at_marks_the_cells_at_its_times_and_an_edit_rewrites_the_records(
     ]:
         assert with_clue_at(text).status == 0
         assert list(EvidenceStore(tmp_path / "out").split("test")[0].clues) == cells, text
+    assert with_clue_at("ASR@0", "Clue At").status == 0
+    assert EvidenceStore(tmp_path / "out").split("test")[0].clues == ((0, 1),)
 
 
 @pytest.mark.parametrize("text", ["12", "ASR", "ASR@1,5", "ASR@0:05", "speech@1", "ASR@-1"])
