@@ -26,15 +26,18 @@ def audit(text: str, one_turn: bool) -> dict[str, int]:
 
     `host_syncs` are the open loops and conditionals inside, at each of which the device waits for
     the host. `moved_bytes` are written by kernels that compute nothing, in every branch.
+    `traded_bytes` are a card's part of what the cards exchange all to all.
     """
     computations = dict(_computations(text))
 
     def count(name: str) -> collections.Counter[str]:
-        found = collections.Counter(kernels=0, host_syncs=0, moved_bytes=0)
+        found = collections.Counter(kernels=0, host_syncs=0, moved_bytes=0, traded_bytes=0)
         for operation, size, calls, turns in computations[name]:
             if operation in _OPERATIONS:
                 moves = operation == "copy" or (operation == "fusion" and only_moves(calls[0]))
                 found.update(kernels=1, moved_bytes=size * moves)
+            elif operation == "all-to-all-done":
+                found.update(traded_bytes=size)
             elif operation == "conditional":
                 found.update(host_syncs=1, moved_bytes=sum(count(c)["moved_bytes"] for c in calls))
             elif operation in ("while", "call"):

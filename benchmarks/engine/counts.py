@@ -1,6 +1,7 @@
 """The work in a recorded step: what was needed, and what each call really does."""
 
 import collections
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from engine.arithmetic import BACKWARD_ATTENTION, KEY_TILE, forward, gradient_fl
 from engine.driver import Played
 from engine.seconds import Work
 from engine.stand_in_cards import Call
+from sieve_jax.models.lora import projection_shapes
 from sieve_jax.models.model import Model
 from sieve_jax.sampling.cache import cache_bytes_a_token
 
@@ -58,14 +60,15 @@ def counts(step: Step) -> dict[str, float]:
     }
 
 
-def works(step: Step, audits: dict[str, Any]) -> Iterator[Work]:
-    """`audits` are of the `typical_calls`. Programs that only copy a little are left out."""
+def works(step: Step, audits: dict[str, Any], frames: float) -> Iterator[Work]:
+    """`audits` are of the `typical_calls`, and the rollout waits for so many `frames` to be resized.
+
+    Programs that only copy a little are left out.
+    """
     typical = typical_calls(step)
     phases = {c.stretch: _PHASES[c.program.name] for c in step.calls if c.program.name in _PHASES}
-    # Each picture is resized once, for both models, by threads that all cards share.
-    pictures = {placed.picture for chat in step.played.chats for placed in chat.tokens.pictures}
     cards, stretch = step.agent.mesh.shape["data"], typical["decode"].stretch
-    yield from (Work("rollout", stretch, i, frames=len(pictures) / cards) for i in range(cards))
+    yield from (Work("rollout", stretch, i, frames=frames / cards) for i in range(cards))
     for call in step.calls:
         match call.program.name:
             case "_run_tower":
@@ -79,7 +82,7 @@ def works(step: Step, audits: dict[str, Any]) -> Iterator[Work]:
             case "logps_of":
                 found = _whole_rows(step.agent, call, *call.arguments[2][:2])
             case "accumulate":
-                found = _update(step.agent, call, audits["update"])
+                found = _update(step.agent, call, typical["update"], audits["update"])
             case _:
                 continue
         for card in call.cards:
@@ -106,7 +109,11 @@ def _prefill(model: Model, call: Call, audited: Call, audit: dict[str, int]) -> 
     others = (
         (audit["moved_bytes"] - gathered(audited)) * tokens.size / audited.arguments[3].tokens.size
     )
-    return forward(model, tokens.size, 0, pairs) | {
+    # Only the cache is wanted, so the compiler drops the last layer after its q, k and v.
+    spec, whole = model.spec.decoder, forward(model, tokens.size, 0, pairs)
+    sizes = {name: math.prod(shape) for name, shape in projection_shapes(spec).items()}
+    dropped = 1 - sum(sizes[f"{each}_proj"] for each in "qkv") / sum(sizes.values())
+    return {name: x * (1 - dropped / spec.layers) for name, x in whole.items()} | {
         "other_bytes": 2 * (others + gathered(call)),
         "kernels": audit["kernels"],
         "host_syncs": audit["host_syncs"],
@@ -124,12 +131,14 @@ def _decode(model: Model, call: Call, audit: dict[str, int]) -> dict[str, Any]:
     }
 
 
-def _update(model: Model, call: Call, audit: dict[str, int]) -> dict[str, Any]:
+def _update(model: Model, call: Call, audited: Call, audit: dict[str, int]) -> dict[str, Any]:
     found, keep = _whole_rows(model, call, *call.arguments[3][:2]), call.arguments[-1].keep
     again = keep.count("inputs") / len(keep)
     found["flops"] *= 2 + again
     found["attention_flops"] *= 1 + again + BACKWARD_ATTENTION
-    found["link_bytes"] *= 3  # Forward, again to recompute, and backward.
+    # The largest batch keeps least, so no other trades more for each token.
+    share = call.arguments[3].targets.size / audited.arguments[3].targets.size
+    found["link_bytes"] = audit["traded_bytes"] * share * (1 - 1 / len(call.cards))
     return found | {"kernels": audit["kernels"], "host_syncs": audit["host_syncs"]}
 
 

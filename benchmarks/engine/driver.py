@@ -15,11 +15,14 @@ from sieve_jax.agent.episode import Episode
 from sieve_jax.agent.model_policy import ModelPolicy, play_model
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.transcript import Transcript
+from sieve_jax.models.images import resized
 from sieve_jax.models.model import Model
 from sieve_jax.sampling.grammar import Grammar
 from sieve_jax.sampling.scheduler import Request
 from sieve_jax.stages import grpo_step
 from sieve_jax.training.learner import Learner
+
+_SCRIPTS: dict[Any, Grammar] = {}  # Writing the script is no work of the product's.
 
 
 class Played(NamedTuple):
@@ -48,24 +51,31 @@ def drive(
     number: int,
     rollout_only: bool = False,
 ) -> Played:
-    """Step `number`, on frames of its own. The filter keeps every group.
+    """Step `number`, on frames of its own, before step `number + 1`. The filter keeps every group.
 
     A grammar admits only the script's reply, which is still decoded. Drafts never see it.
     """
     config.grpo.update(examples=len(workload.groups), group=workload.rollouts)
     request, rules = ModelPolicy._request, Rules.from_config(config)
-    played, examples = Played([], {}, {}), workload.examples(number)
-    training: Any = type("Videos", (list,), {"examples": examples})(examples)
+    for model in (learner.model, verifier):
+        model.chat._line.cache_clear()  # The steps of a real run differ in their text.
+    played, videos = Played([], {}, {}), [workload.examples(number + later) for later in (0, 1)]
+
+    def rounds(_: Any, config: ConfigDict, later: int) -> Any:
+        training = type("Videos", (list,), {"examples": videos[later]})(videos[later])
+        return drawn(training, config, 0)
 
     def scripted(policy: ModelPolicy, episode: Episode) -> Request:
-        script = Grammar((), [policy._chat.reply(workload.reply(episode, rules))])
-        return dataclasses.replace(request(policy, episode), grammar=script)
+        if (turn := (workload, policy._chat, episode.seed, len(episode.package))) not in _SCRIPTS:
+            _SCRIPTS[turn] = Grammar((), [policy._chat.reply(workload.reply(episode, rules))])
+        return dataclasses.replace(request(policy, episode), grammar=_SCRIPTS[turn])
 
     def play(groups: Sequence[Sequence[Episode]], *given: Any) -> None:
-        started = time.perf_counter()
+        started, before = time.perf_counter(), resized.cache_info().misses
         play_model(groups, *given)
         played.episodes.extend(episode for group in groups for episode in group)
         played.seconds["rollout"] = time.perf_counter() - started
+        played.metrics["resized_in_rollout"] = resized.cache_info().misses - before
         if rollout_only:
             raise _RolledOut
 
@@ -73,16 +83,14 @@ def drive(
         keep, _ = ranked(*given)
         return keep | True, advantage(np.arange(len(keep)))
 
-    ranked = grpo_step.rank
+    ranked, drawn = grpo_step.rank, grpo_step._rounds
     with (
         mock.patch.object(ModelPolicy, "_request", scripted),
-        mock.patch.multiple(grpo_step, play_model=play, rank=rank),
+        mock.patch.multiple(grpo_step, play_model=play, rank=rank, _rounds=rounds),
         contextlib.suppress(_RolledOut),
     ):
-        adapters = learner.model.adapters
-        played.metrics.update(
-            grpo_step.grpo_step(0, learner, verifier, adapters, training, config)[1]
-        )
+        given: Any = learner, verifier, learner.model.adapters, None, config
+        played.metrics.update(grpo_step.grpo_step(0, *given)[1])
         played.seconds.update(
             {n: played.metrics[f"seconds_{n}"] for n in ("rollout", "verify", "update")}
         )

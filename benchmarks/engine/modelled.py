@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
@@ -23,18 +22,20 @@ from engine.workload import Workload, write_model_folder
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.diagnostics.cards import Card
 from sieve_jax.diagnostics.shapes import blank_model
+from sieve_jax.models import images
 from sieve_jax.models.chat import Chat
 from sieve_jax.models.hub import read_spec
-from sieve_jax.models.images import ImageProcessor, Picture
 from sieve_jax.models.model import Model
 from sieve_jax.parallel.process import GPU_MEMORY_FRACTION
 from sieve_jax.stages.grpo_update import grpo_learner
+
+_HOST_STEPS = 3
 
 
 def model_step(
     config: ConfigDict, workload: Workload, devices: list[Any], card: Card, dump: Path | None
 ) -> dict[str, Any]:
-    """Counts one step, times the host on a second, and then compiles and audits its programs."""
+    """Counts one step, times the host on later ones, and then compiles and audits its programs."""
     cards, small = Cards(devices), list[str]()
 
     def count(event: str, duration_secs: float, **about: Any) -> None:
@@ -54,7 +55,10 @@ def model_step(
             name: _audited(call, name, dump) for name, call in counts.typical_calls(step).items()
         }
 
-    works, counted = list(counts.works(step, found)), counts.counts(step)
+    works, counted = (
+        list(counts.works(step, found, host["resized_in_rollout"])),
+        counts.counts(step),
+    )
     rollouts = collections.defaultdict[int, float](float)
     for work in works:
         rollouts[work.card] += work.seconds(card) * (work.phase == "rollout")
@@ -70,17 +74,22 @@ def model_step(
 
 
 def _host_seconds(step: Callable[[int], Played]) -> dict[str, float]:
-    """Resizing frames uses every core. Without it, what is left runs under Python's lock."""
-    real, by_size = ImageProcessor.patches, dict[int, Any]()
+    """Of the best of some later steps, and of resizing the next one's frames after it has ended.
 
-    def one_for_all(processor: ImageProcessor, picture: Picture) -> Any:
-        if picture.max_pixels not in by_size:
-            by_size[picture.max_pixels] = real(processor, picture)
-        return by_size[picture.max_pixels]
-
-    found = {"cores": os.cpu_count() or 1, "seconds": sum(step(1).seconds.values())}
-    with mock.patch.object(ImageProcessor, "patches", one_for_all):
-        return found | {"seconds_without_resizing": sum(step(2).seconds.values())}
+    Cards would be updating for most of the latter.
+    """
+    found = []
+    for number in range(1, 1 + _HOST_STEPS):
+        started = time.perf_counter()
+        images._RESIZERS.submit(int).result()  # It takes its work in order.
+        resizing, played = time.perf_counter() - started, step(number)
+        found.append((sum(played.seconds.values()), resizing))
+    return {
+        "cores": os.cpu_count() or 1,
+        "seconds": min(own for own, _ in found),
+        "seconds_resizing_ahead": min(resizing for _, resizing in found[1:]),
+        "resized_in_rollout": played.metrics["resized_in_rollout"],
+    }
 
 
 def _audited(call: Call, name: str, dump: Path | None) -> dict[str, Any]:

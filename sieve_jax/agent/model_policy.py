@@ -36,12 +36,14 @@ class ModelPolicy(Policy):
         rules: Rules,
         constrained: bool = False,
         system: Callable[[Episode], str] | None = None,
+        steady: bool = False,
     ) -> None:
         self._chat, self._rules, self._constrained = model.chat, rules, constrained
-        self._system = system or (lambda _: agent_prompt(rules))
+        prompt = agent_prompt(rules)
+        self._system = system or (lambda _: prompt)
         self._context = model.context(rules.context)
         self._asked: dict[Episode, Request] = {}  # Until each is answered.
-        self.sampler = Sampler(model, replica, self._context, rules.reply_tokens)
+        self.sampler = Sampler(model, replica, self._context, rules.reply_tokens, steady)
 
     def accept(self, episode: Episode, turn: Message) -> bool:
         episode.transcript = episode.transcript or Transcript()
@@ -74,7 +76,13 @@ class ModelPolicy(Policy):
             self._chat, last.slot + 1 if last and self._rules.notes else None
         )
         randomness = episode.seed, episode.temperature, episode.top_p
-        return Request(episode, episode.transcript.tokens, *randomness, grammar, template)
+        opening = _token_count(self._chat, self._system(episode))
+        return Request(episode, episode.transcript.tokens, *randomness, grammar, template, opening)
+
+
+@functools.lru_cache(maxsize=16)
+def _token_count(chat: Chat, system: str) -> int:
+    return len(chat.encode(system.strip()))
 
 
 @functools.lru_cache(maxsize=256)
@@ -111,11 +119,12 @@ def play_model(
     rules: Rules,
     constrained: bool = False,
     system: Callable[[Episode], str] | None = None,
+    steady: bool = False,
 ) -> None:
-    """Plays on all of this process's devices."""
+    """Plays on all of this process's devices. If `steady`, no episode rounds by its neighbours."""
 
     def work(replica: Mesh, episodes: list[Episode]) -> None:
-        play(episodes, ModelPolicy(model, replica, rules, constrained, system), rules)
+        play(episodes, ModelPolicy(model, replica, rules, constrained, system, steady), rules)
 
     sharding.map_replicas(work, spread(groups, len(sharding.replicas(model.mesh))), model.mesh)
 

@@ -9,7 +9,7 @@ from sieve_jax.evidence.records import Address, Cell, Evidence
 from sieve_jax.models.chat import Message
 from sieve_jax.models.images import Picture
 
-__all__ = ["named_cells", "verifier_turn"]
+__all__ = ["named_cells", "possible_pictures", "verifier_turn"]
 
 
 def first_turn(claim: str, evidence: Evidence, legal: Sequence[Address], rules: Rules) -> Message:
@@ -71,6 +71,13 @@ def named_cells(evidence: Evidence, package: Sequence[Address]) -> list[tuple[st
     return [(_name(address, evidence), evidence[address]) for address in package]
 
 
+def possible_pictures(evidence: Evidence, rules: Rules) -> list[Picture]:
+    """All that some episode on this video could be shown."""
+    slots = evidence.slots if rules.thumbnail_pixels else ()
+    thumbnails = [Picture(slot.thumbnail.jpeg, rules.thumbnail_pixels) for slot in slots]
+    return thumbnails + [p for at in evidence.addresses() for p in _pictures(evidence[at], rules)]
+
+
 def _description(claim: str) -> str:
     return f"<description>{plain(claim)}</description>\n"
 
@@ -120,10 +127,9 @@ def _read(step: int, address: Address, evidence: Evidence) -> str:
 
 
 def _coverage(slot: int, evidence: Evidence, package: Sequence[Address]) -> str:
-    marks = []
-    for index, channel in enumerate(evidence.channels):
-        address = Address(slot, index)
-        marks.append(channel + ("v" if address in package else "-x"[evidence[address].available]))
+    read = {channel for at, channel in package if at == slot}
+    cells = enumerate(zip(evidence.channels, evidence.slots[slot].cells, strict=True))
+    marks = [name + ("v" if i in read else "-x"[cell.available]) for i, (name, cell) in cells]
     return f"slot_{slot + 1}: {' '.join(marks)}"
 
 
@@ -131,9 +137,8 @@ def _budget(
     evidence: Evidence, package: Sequence[Address], legal: Sequence[Address], rules: Rules
 ) -> str:
     images = sum(len(evidence[address].frames) for address in package)
-    blocked = [
-        _call(a, evidence) for a in evidence.addresses() if a not in package and a not in legal
-    ]
+    unblocked = {*package, *legal}
+    blocked = [_call(a, evidence) for a in evidence.addresses() if a not in unblocked]
     return (
         f"<budget_state>reads left: {rules.limits.reads - len(package)}; "
         f"images used: {images} of {rules.limits.images}; "

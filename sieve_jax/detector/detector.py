@@ -142,7 +142,7 @@ class Detector:
         # Keyed by the claim and not by its place, a row gets the trail that it would get alone.
         keys = ((seed, _STREAM, zlib.crc32(example.claim.encode())) for example in examples)
         episodes = [Episode(*pair, *sampling) for pair in zip(examples, keys, strict=True)]
-        play_model([[episode] for episode in episodes], self.agent, self.rules, constrained)
+        play_model([[each] for each in episodes], self.agent, self.rules, constrained, steady=True)
         # A batch's shape changes how its rows round, so each is verified in a batch of its own.
         runtime = ConfigDict({**self.config.runtime, "wave": 1})
         alone = dataclasses.replace(self.verifier, runtime=runtime)

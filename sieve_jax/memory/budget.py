@@ -160,7 +160,8 @@ class Demand:
     def _update(self, role: str, runtime: Any) -> int:
         spec, size = self.spec(role), self.size(role)
         room = backward_room(runtime, self.devices.limit)
+        split = splits_rows(spec.decoder, runtime, self.devices.number, runtime.model_shards)
         return _PACKED_WORKSPACE * (self.devices.packs and size == 2) + max(
-            footprint.update_bytes(spec, tokens, size, runtime.model_shards, room)
+            footprint.update_bytes(spec, tokens, size, runtime.model_shards, room, split)
             for tokens in self.batch_sizes(role, runtime, backward=True)
         )

@@ -108,11 +108,17 @@ def sampler_bytes(model: ModelSpec, runtime: ConfigDict, size: int, context: int
 
 @functools.lru_cache(maxsize=4096)  # A search for sizes asks the same many times.
 def update_bytes(
-    model: ModelSpec, tokens: int, size: int, shards: int, room: float | None = None
+    model: ModelSpec,
+    tokens: int,
+    size: int,
+    shards: int,
+    room: float | None = None,
+    split: bool = False,
 ) -> int:
     """What the backward pass keeps of every layer, one layer at work, and a chunk of logits."""
     spec = model.decoder
-    kept = sum(kept_bytes(spec, keep, size) for keep in activations_kept(spec, tokens, room, size))
+    keeping = activations_kept(spec, tokens, room, size, split)
+    kept = sum(kept_bytes(spec, keep, size) for keep in keeping)
     logits = 4 * 4 * head_chunk(tokens) * spec.vocabulary
     copies = _FUSED_BACKWARD_COPIES if size == 2 else _BACKWARD_COPIES
     return tokens * kept + _at_work(model, tokens, size, shards, copies) + logits

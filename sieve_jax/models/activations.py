@@ -1,5 +1,6 @@
 """Which activations a backward pass keeps, and which it computes again."""
 
+import functools
 from typing import Any
 
 from sieve_jax.models.lora import projection_shapes
@@ -19,22 +20,22 @@ def backward_room(runtime: Any, limit: float | None) -> float | None:
 
 
 def activations_kept(
-    spec: DecoderSpec, tokens: int, given: float | None = None, size: int = 2
+    spec: DecoderSpec, tokens: int, given: float | None = None, size: int = 2, split: bool = False
 ) -> tuple[str, ...]:
     """The decoder's `keep` for a micro-batch, with `given` bytes of room, at `size` a number.
 
-    As many of the last layers keep their products as there is room for.
+    As many of the last layers keep their products as there is room for. Devices that `split` the
+    batch then keep what they have traded too, so as not to send it again.
     """
-    room = (given or _CPU_BYTES) / tokens
-    everything, costly, least = (kept_bytes(spec, k, size) for k in ("all", "costly", "inputs"))
-    if not given and spec.layers * everything <= _KEEP_ALL_BYTES / tokens:
+    room, cost = (given or _CPU_BYTES) / tokens, functools.partial(kept_bytes, spec, size=size)
+    if not given and spec.layers * cost("all") <= _KEEP_ALL_BYTES / tokens:
         return ("all",) * spec.layers
-    kept = int(
-        min(
-            max((room - _AT_WORK * costly - spec.layers * least) / (costly - least), 0), spec.layers
-        )
-    )
-    return ("inputs",) * (spec.layers - kept) + ("costly",) * kept
+    room -= _AT_WORK * cost("costly")
+    trades = split and room > spec.layers * cost("costly")
+    less, more = ("costly", "traded") if trades else ("inputs", "costly")
+    fitting = (room - spec.layers * cost(less)) / (cost(more) - cost(less))
+    count = int(min(max(fitting, 0), spec.layers))
+    return (less,) * (spec.layers - count) + (more,) * count
 
 
 def tokens_kept(spec: DecoderSpec, room: float | None, size: int) -> int:
@@ -45,8 +46,10 @@ def tokens_kept(spec: DecoderSpec, room: float | None, size: int) -> int:
 def kept_bytes(spec: DecoderSpec, keep: str, size: int) -> int:
     """For a token in a layer."""
     outputs = sum(outputs for _, outputs in projection_shapes(spec).values())
+    costly = outputs + 2 * spec.heads * spec.head_size
     return {
         "inputs": size * spec.width,
-        "costly": size * (outputs + 2 * spec.heads * spec.head_size),
+        "costly": size * costly,
+        "traded": size * (costly + 2 * (spec.heads + spec.kv_heads) * spec.head_size),
         "all": 4 * 8 * outputs,
     }[keep]

@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,10 +22,12 @@ __all__ = ["Chat", "Message", "Tokens"]
 Message = Sequence[str | Picture]
 
 _MARK = "\ue000"
+# A newline with no white space beside it, after which GPT-2's and Qwen's tokenizers always cut.
+_NEW_LINE = re.compile(r"(?<=[!-~]\n)(?=[a-z<])")
+_KEPT_LINES = 8192
 
 
-@dataclasses.dataclass(frozen=True)
-class Placed:
+class Placed(NamedTuple):
     """A picture, and where its tokens are."""
 
     picture: Picture
@@ -47,7 +51,7 @@ class Tokens:
         return len(self.ids)
 
     def __add__(self, other: "Tokens") -> "Tokens":
-        moved = (dataclasses.replace(p, start=p.start + len(self)) for p in other.pictures)
+        moved = (p._replace(start=p.start + len(self)) for p in other.pictures)
         return Tokens(self.ids + other.ids, (*self.pictures, *moved))
 
 
@@ -78,6 +82,8 @@ class Chat:
         self._plain.no_truncation()
         self._plain.no_padding()
         self._plain.encode_special_tokens = True
+        self._line = functools.lru_cache(_KEPT_LINES)(self._encode_whole)
+        self._cuts_lines = _cuts_lines(self._plain)
         family = families()[spec.family]
         self._special = {
             token.content: index
@@ -109,8 +115,9 @@ class Chat:
         return (*self.encode(self.reply_lead + text), self.end_of_turn)
 
     def encode(self, text: str) -> list[int]:
-        # Unlike `encode`, this lets go of Python's lock, which the replicas share.
-        return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        """Each turn repeats most lines of the last, so their ids are remembered."""
+        lines = _NEW_LINE.split(text) if self._cuts_lines else [text]
+        return list(itertools.chain.from_iterable(map(self._line, lines)))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._plain.decode(list(ids), skip_special_tokens=True)
@@ -127,6 +134,10 @@ class Chat:
         """For each row of the output head, its text and its spelling in the tokenizer's bytes."""
         texts = self._plain.decode_batch([[index] for index in range(self._vocabulary)])
         return [(text, self._plain.id_to_token(index) or "") for index, text in enumerate(texts)]
+
+    def _encode_whole(self, text: str) -> list[int]:
+        # Unlike `encode`, this lets go of Python's lock, which the replicas share.
+        return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def _read_template(self, folder: Path, end_of_turn: str) -> None:
         """Finds what the template puts around messages, by rendering marks in their place."""
@@ -177,6 +188,19 @@ class Chat:
                 pictures.append(Placed(piece, len(ids), *self.images.grid(piece)))
                 ids += [self._image_token] * (pictures[-1].stop - len(ids))
         return Tokens((*ids, *self.encode(text)), tuple(pictures))
+
+
+def _cuts_lines(tokenizer: Any) -> bool:
+    """Whether a tokenizer merges nothing across a `_NEW_LINE`, and starts each as it does a text."""
+    if not tokenizer.pre_tokenizer:
+        return False
+
+    def pieces(text: str) -> list[str]:
+        text = tokenizer.normalizer.normalize_str(text) if tokenizer.normalizer else text
+        return [piece for piece, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text)]
+
+    lines = [f"{start}{end}\n" for start in ("a", "<", "s") for end in ("a", "1", ">", "'")]
+    return pieces("".join(lines)) == [piece for line in lines for piece in pieces(line)]
 
 
 def _trimmed(message: Message) -> Message:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from sieve_jax.models.decoder_layers import AttentionLayer, DeltaLayer, Layer
 from sieve_jax.models.delta import Signals
-from sieve_jax.models.layers import KEPT_TAG, Embedding, RMSNorm, from_storage, rotation
+from sieve_jax.models.layers import Embedding, RMSNorm, from_storage, rotation
 from sieve_jax.models.lora import Adapters, by_kind, join_adapters, scramble
 from sieve_jax.models.spec import DecoderSpec, DeltaSpec
 
@@ -40,13 +40,17 @@ class Caches(NamedTuple):
         return self.pages if self.states is None else self
 
 
-def _is_costly(primitive: Any, *_: Any, **parameters: Any) -> bool:
+def _is_marked(tags: Sequence[str], primitive: Any, *_: Any, **parameters: Any) -> bool:
     """The results of JAX's wrapper of cuDNN carry no mark, so they are known by their primitive."""
-    marked = primitive.name == "name" and parameters["name"] == KEPT_TAG
+    marked = primitive.name == "name" and parameters["name"] in tags
     return marked or primitive.name == "dot_product_attention_fwd_wrapper"
 
 
-_KEPT = {"costly": _is_costly, "inputs": None}
+_KEPT = {
+    "inputs": None,
+    "costly": functools.partial(_is_marked, ["costly"]),
+    "traded": functools.partial(_is_marked, ["costly", "traded"]),
+}
 
 
 class Inputs(NamedTuple):
@@ -94,7 +98,7 @@ class Decoder(nnx.Module):
         """The final hidden states, and the cache as `attend` and `recur` left it.
 
         `keep` says which activations of each layer a backward pass keeps: "all", the "costly" ones,
-        or only its "inputs". It recomputes the rest.
+        those and what devices have "traded", or only its "inputs". It recomputes the rest.
 
         Stacked layers are scanned, which compiles quickly but copies each one's weights before use.
         They all keep what the first does. Layers that are apart, or whose caches are, are unrolled.

@@ -15,7 +15,7 @@ from sieve_jax.models.spec import ModelSpec
 
 __all__ = ["Picture", "noise_picture"]
 
-_RESIZED_KEPT = 1280  # About what a step of the paper's shows: under 1 GB.
+_RESIZED_KEPT = 1792  # Over the 1,600 that a step of the paper's can show. They take 1.2 GB.
 _RESIZERS = ThreadPoolExecutor(os.cpu_count(), "resize")
 
 

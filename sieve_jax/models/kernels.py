@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import logging
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jaxtyping import Array
 
@@ -79,8 +80,9 @@ class Kernel:
         return self._on_each(local, spec, spec, by_head)(layout, *signals), None
 
     def _trade(self, x: Array, split: int, join: int) -> Array:
-        alone = self.mesh.shape["data"] == 1
-        return x if alone else jax.lax.all_to_all(x, "data", split, join, tiled=True)
+        if self.mesh.shape["data"] == 1:
+            return x
+        return checkpoint_name(jax.lax.all_to_all(x, "data", split, join, tiled=True), "traded")
 
     def _on_each(self, local: Callable[..., Array], *specs: PartitionSpec) -> Callable[..., Array]:
         """`local` takes the whole layout and three arrays. Its result is split as the first is."""

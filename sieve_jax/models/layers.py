@@ -4,6 +4,7 @@ A module is born with shapes only, and `weights.py` fills it. `stack` gives each
 leading axis of layers to scan over.
 """
 
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ __all__ = ["LayerNorm", "Linear", "einsum", "from_storage", "storage_dtype"]
 
 Stack = tuple[int, ...]
 Rotation = tuple[Array, Array]  # Cosines and sines.
-KEPT_TAG = "costly"  # What `jax.checkpoint` knows the kept activations by.
+_EMULATES = (_CPU := Path("/proc/cpuinfo")).exists() and "bf16" not in _CPU.read_text()
 
 
 def placeholder(*shape: int) -> nnx.Param[Any]:
@@ -56,7 +57,7 @@ def keep_for_backward(x: Array) -> Array:
 def keep_residual(x: Array) -> Array:
     """`keep_for_backward` for a custom VJP's forward half, which is never differentiated."""
     stored = x.view(storage_dtype(x.dtype, jax.default_backend()))
-    return from_storage(checkpoint_name(stored, KEPT_TAG))
+    return from_storage(checkpoint_name(stored, "costly"))
 
 
 # What is kept may be integers, which have no gradient, so the tangent goes around it.
@@ -64,7 +65,19 @@ keep_for_backward.defjvp(lambda primals, tangents: (keep_residual(primals[0]), t
 
 
 def einsum(subscripts: str, a: Array, b: Array) -> Array:
-    """A product that is summed and returned in float32, which is also the CPU's fast path."""
+    """A product that is summed and returned in float32, which is also the CPU's fast path.
+
+    A CPU without instructions for bfloat16 multiplies half as fast again in float32, unless one
+    operand is so much the larger that widening it is most of the work.
+    """
+    alike = max(a.size, b.size) <= 16 * min(a.size, b.size)
+    if (
+        a.dtype == b.dtype == jnp.bfloat16
+        and alike
+        and jax.default_backend() == "cpu"
+        and _EMULATES
+    ):
+        a, b = ((x.view(jnp.uint16).astype(jnp.uint32) << 16).view(jnp.float32) for x in (a, b))
     return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
 
 

@@ -78,7 +78,7 @@ class Model:
         for at, (tokens, start, stop) in placed:
             ids[at : at + stop - start] = tokens.ids[start:stop]
             where[at : at + stop - start] = self.positions(tokens, start, stop)
-            for each in tokens.pictures:
+            for each in (p for p in tokens.pictures if p.start < stop and p.stop > start):
                 first, last = max(start, each.start) + at - start, min(stop, each.stop) + at - start
                 while first < last:
                     end = min(last, (first // part + 1) * part)
@@ -104,21 +104,23 @@ class Model:
         """
         positions = np.repeat(np.arange(start, stop)[:, None], 3, axis=1)
         saved = saved_before = 0  # By the pictures in the span, and by those before it.
-        for placed in tokens.pictures if self.spec.decoder.rope_sections else ():
-            if placed.start >= stop:
+        for _, first, rows, columns in tokens.pictures if self.spec.decoder.rope_sections else ():
+            if first >= stop:
                 break
-            saving = placed.rows * placed.columns - max(placed.rows, placed.columns)
-            if placed.stop > start:
-                index = np.arange(max(start, placed.start), min(stop, placed.stop))
-                row, column = np.divmod(index - placed.start, placed.columns)
-                positions[index - start] = (
-                    placed.start - saved + np.stack([0 * row, row, column], 1)
-                )
-                positions[placed.stop - start :] -= saving
+            end, saving = first + rows * columns, rows * columns - max(rows, columns)
+            if end > start:
+                shown = _grid_positions(rows, columns)[max(start - first, 0) : stop - first]
+                positions[max(first - start, 0) : end - start] = shown + (first - saved)
+                positions[end - start :] -= saving
                 saved += saving
             else:
                 saved_before += saving
         return positions - saved_before
+
+
+@functools.cache
+def _grid_positions(rows: int, columns: int) -> np.ndarray:
+    return np.indices((1, rows, columns)).reshape(3, -1).T
 
 
 def load_model(name: str, dtype: str, mesh: Mesh, runtime: ConfigDict) -> Model:

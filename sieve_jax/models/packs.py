@@ -25,10 +25,10 @@ from sieve_jax.parallel import sharding
 
 __all__ = ["Pack", "Packer", "Whole", "batch_sizes", "deal"]
 
-_MOST_TOKENS = 12_288  # For one device. More would multiply no faster.
+_MOST_TOKENS = 8704  # For one device. More multiply no faster, and leave less room to keep.
 _MOST_CPU_TOKENS, _MOST_PADDED_TOKENS = 8192, 4096
 _SHORT_ROWS = 512  # Up to this long, they attend faster side by side than end to end.
-_ORDERS = 16  # In which a backward pass's rows are tried.
+_ORDERS = 32  # In which a backward pass's rows are tried.
 _CALL_TOKENS = 64  # What one more batch costs a device, in tokens.
 # cuDNN's backward pass takes 1 KB for each head, row and place that a row might have.
 _MOST_ROW_PLACES, _LEAST_LONGEST = 4_500_000, 32_768
@@ -140,6 +140,8 @@ class Packer:
             roomiest, options = self._most * self._shards, []
             for stop, (_, span) in enumerate(line[start : start + self._most_rows], start + 1):
                 tokens, whole = tokens + span.stop - span.start, whole + span.stop
+                if tokens > sizes[-1]:
+                    break
                 # A batch outgrows the limit only as far as one of its rows needs.
                 roomiest = max(roomiest, sizes[bisect.bisect_left(sizes, span.stop)])
                 for shape in shapes[bisect.bisect_left(sizes, tokens) :]:
@@ -180,8 +182,8 @@ class Packer:
 def most_tokens(spec: DecoderSpec, runtime: Any, limit: float | None, size: int) -> int:
     """What one device's part of a batch is filled up to."""
     kept = tokens_kept(spec, backward_room(runtime, limit), size)
-    fitting = min(kept, _MOST_TOKENS if limit else _MOST_CPU_TOKENS)
-    return runtime.micro_batch_tokens or max(fitting // 1024, 1) * 1024
+    fitting = min(max(kept // 1024, 1) * 1024, _MOST_TOKENS if limit else _MOST_CPU_TOKENS)
+    return runtime.micro_batch_tokens or fitting
 
 
 def _most_padded_tokens(runtime: Any, most: int) -> int:

@@ -23,7 +23,12 @@ def first_fit(template: np.ndarray) -> np.ndarray:
     return np.where(template == START, 0, _LOST).astype(np.int32)
 
 
-def next_fit(template: Int[Array, " M"], fit: Int[Array, " M"], token: Array) -> Int[Array, " M"]:
+def next_fit(
+    template: Int[Array, " M"], fit: Int[Array, " M"], right: Array, token: Array
+) -> Int[Array, " M"]:
+    """After so many `right` guesses, and then `token`."""
+    guessed = jnp.where(jnp.arange(len(fit)) == fit.argmax() + right, 0, _LOST)
+    fit = jnp.where(right > 0, guessed, fit)
     behind = jnp.pad(fit, (2, 0), constant_values=_LOST)
     arriving = jnp.maximum(jnp.maximum(behind[1:-1], behind[:-2] + _SKIP), fit.max() + _JUMP)
     in_a_gap = jnp.where(template == GAP, jnp.maximum(arriving, fit), _LOST)

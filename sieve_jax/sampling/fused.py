@@ -14,7 +14,6 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jaxtyping import Array
 
 from sieve_jax.models.buckets import power_bucket
-from sieve_jax.models.layers import einsum
 from sieve_jax.models.spec import DecoderSpec
 from sieve_jax.parallel import sharding
 from sieve_jax.sampling.cache import SCRAP_PAGE, Cache, Segments
@@ -41,8 +40,15 @@ class FusedAttention:
         """A GPU multiplies this many rows in the time that it takes to read the weights."""
         return power_bucket(count, 16)
 
+    def guesses(self, rows: int, wanted: int) -> int:
+        """The smallest batch has time for twice the tokens a row, and it serves the longest wait."""
+        return 2 * wanted + 1 if wanted and rows == self.decode_rows(1) else wanted
+
     def prefill_shapes(self, rows: int, pages: int) -> list[BatchShape]:
-        """A history of so many pages is gathered for every run, so long ones get few runs."""
+        """A history of so many pages is gathered for every run, so long ones get few runs.
+
+        The last shape has one run, so it cuts a prompt alike whatever else is waiting.
+        """
         large, middle, small = (max(1, rows * share // 16) for share in (12, 6, 3))
         half, short = max(1, rows // 2), max(1, pages // 4)
         return [
@@ -103,24 +109,19 @@ def _decode(
     asking = fold(q)[owners]
     by_page = kernel(asking, *cache, jnp.where(lengths > 0, asking.shape[1], 0), lengths, False)
 
-    # A page's share of its owner's history, which a product then sums over each row's pages.
-    there, owned = (
-        (filled > 0)[..., None, None],
-        (lengths > 0) & (owners == jnp.arange(rows)[:, None]),
-    )
-    log_mass = jax.nn.logsumexp(jnp.where(there, by_page.log_mass[table], -1e30), 1)
-    parts = by_page.out * jnp.exp(by_page.log_mass - log_mass[owners])[..., None]
-    parts = jnp.where((lengths > 0)[:, None, None, None], parts, 0).astype(q.dtype)
-    history = einsum("rp,pqke->rqke", owned.astype(q.dtype), parts)
-
-    # The new tokens are so few that a kernel's start would take longer than attending to them.
-    keys, values = (x.astype(jnp.float32).swapaxes(1, 2)[:, None] for x in (k, v))
-    scores = (fold(q)[..., None, :] * keys).sum(-1) * q.shape[-1] ** -0.5
-    query = jnp.arange(scores.shape[1]) // (heads // kv_heads)
-    scores = jnp.where(jnp.arange(tokens) <= query[:, None, None], scores, -1e30)
-    total = jnp.logaddexp(log_mass, jax.nn.logsumexp(scores, -1))[..., None]
-    own = (jnp.exp(scores - total)[..., None] * values).sum(-2)
-    return unfold(own + jnp.exp(log_mass[..., None] - total) * history)
+    # Each page of a row is one part of its result. So is each new token: they are so few that a
+    # kernel's start would take longer than attending to them.
+    keys, values = (x.astype(jnp.float32)[:, :, None] for x in (k, v))
+    scores = (fold(q)[:, None] * keys).sum(-1) * q.shape[-1] ** -0.5
+    query = jnp.arange(scores.shape[2]) // (heads // kv_heads)
+    seen, there = (jnp.arange(tokens)[:, None] <= query)[..., None], (filled > 0)[..., None, None]
+    masses = jnp.where(seen, scores, -1e30), jnp.where(there, by_page.log_mass[table], -1e30)
+    log_mass = jnp.concatenate(masses, 1)[..., None]
+    weights = jnp.exp(log_mass - log_mass.max(1, keepdims=True))
+    own = jnp.broadcast_to(values, (*scores.shape, q.shape[-1]))
+    parts = jnp.concatenate([own, jnp.where(there[..., None], by_page.out[table], 0)], 1)
+    # In this form XLA sums the parts as it gathers them, and stores none.
+    return unfold((weights * parts).sum(1) / weights.sum(1))
 
 
 def _prefill(

@@ -99,9 +99,7 @@ def decode(
         head, by_place = decoder.output_head, hidden.swapaxes(0, 1)
         logits = sampling_logits(head, by_place, rows.allowed_tokens, temperature)
         guessed = jnp.pad(guesses.T, [(0, 1), (0, 0)], constant_values=drafts.NOTHING)
-        drawn = _draw_all(rows, before, logits, guessed)
-        start = before._replace(passes=before.passes + running), running
-        (after, _), _ = jax.lax.scan(functools.partial(_say, rows), start, (*drawn, guessed))
+        after = _say(rows, before, logits, guessed)
         held = drafted and states.settle(drafted, place, after.said - said)
         return (pages, held), after, waited + (after.running != replies.running).any()
 
@@ -114,44 +112,43 @@ def decode(
     return Caches(pages, states.put(pool, rows.slot, held)).whole(), found
 
 
-def _draw_all(
+def _say(
     rows: Rows, replies: Replies, logits: Float[Array, "W B V"], guesses: Int[Array, "W B"]
-) -> tuple[Int[Array, "W B"], Float[Array, "W B"]]:
-    """The token and its log-prob at each place of a pass, were the guesses before it right."""
+) -> Replies:
+    """Draws at each place as if the guesses before it were right, and keeps those where they were."""
     (count, longest), grammars = replies.ids.shape, rows.grammars
-    steps = jnp.minimum(replies.said + jnp.arange(len(logits))[:, None], longest - 1)
+    row, place = jnp.arange(count), jnp.arange(len(logits))[:, None]
+    steps = jnp.minimum(replies.said + place, longest - 1)
 
     def follow(progress: Progress, guessed: tuple[Array, Array]) -> tuple[Progress, Progress]:
         assert grammars is not None
         return grammars.advance(progress, *guessed), progress
 
-    def at_one_place(logits: Array, step: Array, progress: Progress | None) -> tuple[Array, Array]:
-        allowed, row = logits, jnp.arange(count)
+    def at_one_place(logits: Array, step: Array, progress: Progress | None) -> Any:
+        allowed = logits
         if grammars is not None and progress is not None:
             allowed = jnp.where(grammars.allowed(progress, step), logits, -1e30)
         drawn = draw(jax.nn.softmax(allowed), rows.top_p, rows.uniforms[row, step])
         token = jnp.where(rows.temperature > 0, drawn, allowed.argmax(-1))
-        return token, logits[row, token] - jax.nn.logsumexp(logits, axis=-1)
+        if grammars is not None and progress is not None:
+            progress = grammars.advance(progress, step, token)
+        return token, logits[row, token] - jax.nn.logsumexp(logits, axis=-1), progress
 
     progress = replies.progress and jax.lax.scan(follow, replies.progress, (steps, guesses))[1]
-    return jax.vmap(at_one_place)(logits, steps, progress)
-
-
-def _say(
-    rows: Rows, carry: tuple[Replies, Array], drawn: tuple[Array, Array, Array]
-) -> tuple[tuple[Replies, Array], None]:
-    """Adds a token to each reply whose guesses have all been right."""
-    (replies, right), (token, logp, guess) = carry, drawn
-    (count, longest), grammars, progress = replies.ids.shape, rows.grammars, replies.progress
-    row, step = jnp.arange(count), jnp.minimum(replies.said, longest - 1)
-    if grammars is not None and progress is not None:
-        progress = grammars.advance(progress, step, token)
-    running = (token != rows.end_of_turn) & (step + 1 < longest)
-    ids, logps = replies.ids.at[row, step].set(token), replies.logps.at[row, step].set(logp)
-    fit = jax.vmap(drafts.next_fit)(rows.template, replies.fit, token)
-    longer = Replies(ids, logps, step + 1, running, replies.passes, fit, progress)
-    replies = jax.tree.map(functools.partial(jax.vmap(jnp.where), right), longer, replies)
-    return (replies, right & running & (token == guess)), None
+    tokens, logps, progress = jax.vmap(at_one_place)(logits, steps, progress)
+    running = (tokens != rows.end_of_turn) & (steps + 1 < longest)
+    last = (running & (tokens == guesses)).argmin(0)  # The last place has no guess.
+    kept = row, jnp.where(place <= last, steps, longest)
+    longer = Replies(
+        replies.ids.at[kept].set(tokens, mode="drop"),
+        replies.logps.at[kept].set(logps, mode="drop"),
+        replies.said + last + 1,
+        running[last, row],
+        replies.passes + 1,
+        jax.vmap(drafts.next_fit)(rows.template, replies.fit, last, tokens[last, row]),
+        jax.tree.map(lambda each: each[last, row], progress),
+    )
+    return jax.tree.map(functools.partial(jax.vmap(jnp.where), replies.running), longer, replies)
 
 
 @program()

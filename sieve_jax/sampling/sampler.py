@@ -1,5 +1,6 @@
 """Samples replies on one replica, keeping each rollout's cache from turn to turn."""
 
+import collections
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -23,29 +24,36 @@ from sieve_jax.sampling.states import SCRAP_SLOT, copy_states, with_states
 __all__ = ["Sampler"]
 
 _PREFILL_ROW_TOKENS = 64  # A prompt is cut into rows this short, so that little is padding.
-_COPIED_A_CALL = 8
+_COPIED_A_CALL = _STEADY_ROWS = 8
 
 
 class Sampler:
-    """Holds device memory for as long as it lives."""
+    """Holds device memory for as long as it lives.
 
-    def __init__(self, model: Model, replica: Mesh, context: int, reply_tokens: int) -> None:
+    A batch's shape changes how its rows round. A `steady` sampler has one shape for each program,
+    and room for each rollout's whole context, so that no bit of a reply depends on its neighbours.
+    """
+
+    def __init__(
+        self, model: Model, replica: Mesh, context: int, reply_tokens: int, steady: bool = False
+    ) -> None:
         self.prefilled = 0  # How many prompt tokens have been through the decoder.
         self.generated = self.passes = 0  # Tokens of replies, and the passes that their rows took.
         self._model, self._replica, self._reply_tokens = model, replica, reply_tokens
         self._attention = attention = cached_attention(sampling_kernel(model), replica)
         runtime, self._page = model.runtime, model.runtime.page_tokens
-        self._table_width, self._row_tokens = (
-            -(-context // self._page),
-            min(_PREFILL_ROW_TOKENS, self._page // 4),
-        )
+        self._table_width = -(-context // self._page)
+        self._row_tokens = min(_PREFILL_ROW_TOKENS, self._page // 4)
         rows = max(1, runtime.prefill_tokens // self._row_tokens)
         self._shapes = attention.prefill_shapes(rows, self._table_width)
         pages, dtype = cache_pages(model, replica, self._table_width), model.images.dtype
-        spec = model.spec.decoder
+        spec, wave, self._least_rows = model.spec.decoder, runtime.wave, 1
+        if steady:
+            wave = min(wave, attention.decode_rows(_STEADY_ROWS), (pages - 1) // self._table_width)
+            self._shapes, self._least_rows = self._shapes[-1:], wave
         pool = attention.empty_cache(spec, pages, self._page, dtype, replica)
-        self._cache = with_states(pool, spec, runtime.wave, replica)
-        self._scheduler = Scheduler(pages, self._page, reply_tokens, runtime.wave, bool(spec.delta))
+        self._cache = with_states(pool, spec, wave, replica)
+        self._scheduler = Scheduler(pages, self._page, reply_tokens, wave, bool(spec.delta))
         weights = sharding.on_replica((model.decoder, model.adapters), replica)
         unrolled = isinstance(pool, list)
         self._weights = (weights[0], programs.by_layer(*weights)) if unrolled else weights
@@ -59,8 +67,13 @@ class Sampler:
         served = list(itertools.chain(*groups))
         if compiles_ahead() and not self.prefilled:
             self._compile_ahead(served)
-        self._prefill([group[0] for group in groups])
-        self._share_prompts(groups)
+        openings = collections.defaultdict(list)
+        for first, *_ in groups:
+            if not self._scheduler.residents[first.rollout].filled:
+                whole_rows = first.opening - first.opening % self._row_tokens
+                openings[first.prompt.ids[:whole_rows]].append(first)
+        self._read([(alike, len(ids)) for ids, alike in openings.items()])
+        self._read([(group, len(group[0].prompt) - 1) for group in groups])
         replies = dict(zip(served, self._decode(served), strict=True))
         return [replies.get(request) for request in requests]
 
@@ -70,21 +83,22 @@ class Sampler:
 
     def _compile_ahead(self, requests: Sequence[Request]) -> None:
         """Every shape that these rollouts can come to need, as they grow and as they end."""
-        counts = {self._attention.decode_rows(n): n for n in range(1, len(requests) + 1)}
+        counts = {self._decode_rows(n): n for n in range(1, len(requests) + 1)}
         for count in counts.values():
             programs.decode.compile_ahead(*self._decoding(requests[:count]))
         for shape in self._shapes:
             blank = PrefillBatch(shape, [], np.full((shape.runs, shape.run_rows), -1, np.int32))
             programs.prefill.compile_ahead(*self._prefilling(blank))
 
-    def _prefill(self, requests: Sequence[Request]) -> None:
-        """Reads what is new in each prompt, but for its last token.
+    def _read(self, groups: Sequence[tuple[Sequence[Request], int]]) -> None:
+        """Reads the prompt of each group's first as far as the given token, for all of the group.
 
         No result is awaited, so the host prepares each batch while the device reads the last.
         """
         unread = []
-        for request, resident in zip(requests, self._residents(requests), strict=True):
-            prompt, start, stop = request.prompt, resident.filled, len(request.prompt) - 1
+        for (request, *_), stop in groups:
+            resident = self._scheduler.residents[request.rollout]
+            prompt, start = request.prompt, resident.filled
             if start < stop:
                 pages = resident.pages[: -(-stop // self._page)]
                 unread.append(Unread(Span(prompt, start, stop), pages))
@@ -93,6 +107,7 @@ class Sampler:
                 resident.filled = stop
         for batch in prefill_batches(unread, self._row_tokens, self._shapes):
             self._cache = programs.prefill(*self._prefilling(batch))
+        self._share([group for group, _ in groups])
 
     def _prefilling(self, batch: PrefillBatch) -> tuple[Any, ...]:
         """The arguments of `programs.prefill`."""
@@ -107,8 +122,8 @@ class Sampler:
         inputs = self._model.device_inputs(batch.placed(size), (count, size), self._replica)
         return *self._weights, self._cache, inputs, segments, self._attention
 
-    def _share_prompts(self, groups: Sequence[Sequence[Request]]) -> None:
-        """Gives a group the prompt that its first has read. A page or a slot has one owner."""
+    def _share(self, groups: Sequence[Sequence[Request]]) -> None:
+        """Gives a group what its first has read. A page or a slot has one owner."""
         pairs, slots = list[tuple[int, int]](), list[tuple[int, int]]()
         for first, *twins in map(self._residents, groups):
             for twin in twins:
@@ -142,12 +157,16 @@ class Sampler:
 
     def _decoding(self, requests: Sequence[Request]) -> tuple[Any, ...]:
         """The arguments of `programs.decode`."""
-        table = self._attention.decode_rows(len(requests)), self._table_width
+        table = self._decode_rows(len(requests)), self._table_width
         rows = decoding_rows(
             self._model, requests, self._residents(requests), table, self._reply_tokens
         )
-        width = 1 + self._model.runtime.draft_tokens * any(r.template for r in requests)
+        drafts = self._model.runtime.draft_tokens * any(r.template for r in requests)
+        width = 1 + self._attention.guesses(table[0], drafts)
         return *self._weights, self._cache, *rows, self._attention, width
+
+    def _decode_rows(self, count: int) -> int:
+        return self._attention.decode_rows(max(count, self._least_rows))
 
     def _residents(self, requests: Sequence[Request]) -> list[Resident]:
         return [self._scheduler.residents[request.rollout] for request in requests]

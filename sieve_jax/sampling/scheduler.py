@@ -21,6 +21,7 @@ class Request:
     top_p: float = 1.0
     grammar: Grammar | None = None  # For all of a call's requests, or for none.
     template: Sequence[int] = ()  # What to draft from. It changes the speed, and never the reply.
+    opening: int = 0  # So many first tokens are text that other prompts may begin with too.
 
 
 class Reply(NamedTuple):

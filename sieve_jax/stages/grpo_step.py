@@ -16,9 +16,11 @@ from sieve_jax.agent.model_policy import play_model
 from sieve_jax.agent.protocol import Rules
 from sieve_jax.agent.results import Result
 from sieve_jax.agent.transcript import Transcript
+from sieve_jax.agent.turns import possible_pictures
 from sieve_jax.models.lora import Adapters
 from sieve_jax.models.model import Model
 from sieve_jax.parallel import hosts
+from sieve_jax.parallel.programs import compiles_ahead
 from sieve_jax.reward import RewardWeights
 from sieve_jax.stages.grpo_update import objective_of, rollout_row, update
 from sieve_jax.stages.trajectories import TrainingSet
@@ -63,6 +65,8 @@ def grpo_step(
     ]
 
     with _timed(seconds, "update"):
+        if compiles_ahead():  # The host's cores are then idle while the devices update.
+            _resize_ahead(next(_rounds(training, config, number + 1)), learner.model, rules)
         # Examples come in a random order. A group's rollouts stay together, to share its first turn.
         kept = [i for i, result in enumerate(judged) if result.kept and result.tokens]
         rows = _rows(groups, judged, kept)
@@ -93,6 +97,12 @@ def _rounds(training: TrainingSet, config: ConfigDict, number: int) -> Iterator[
                 Episode(example, (*seed, i), settings.temperature) for i in range(settings.group)
             ]
         yield groups
+
+
+def _resize_ahead(groups: Groups, agent: Model, rules: Rules) -> None:
+    """Starts on every frame that these groups could be shown, so that no rollout waits for one."""
+    for first, *_ in groups.values():
+        agent.images.expect(possible_pictures(first.evidence, rules))
 
 
 def _judge(groups: Groups, verifier: Model, rules: Rules, config: ConfigDict) -> list[Result]:

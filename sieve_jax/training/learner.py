@@ -109,14 +109,12 @@ class Learner:
         model = self._model
         if mesh not in self._views:
             self._views[mesh] = sharding.on_replica(self._frozen, mesh)
-        room = (
-            backward_room(model.runtime, sharding.memory_limit(mesh)),
-            model.images.dtype.itemsize,
-        )
+        room = backward_room(model.runtime, sharding.memory_limit(mesh))
+        (shards, tokens), size = batch.targets.shape, model.images.dtype.itemsize
         recipe = Recipe(
             self._loss,
             Kernel.on(model.kernel, mesh),
-            keep=activations_kept(model.spec.decoder, batch.targets.shape[1], *room),
+            keep=activations_kept(model.spec.decoder, tokens, room, size, shards > 1),
             specs=tuple(x.sharding.spec for x in jax.tree.leaves(trained)),
         )
         policy = model.chat.allowed_tokens, self._temperature

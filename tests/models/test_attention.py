@@ -7,7 +7,7 @@ from sieve_jax.errors import UserError
 from sieve_jax.models import kernels
 from sieve_jax.models.attention import blockwise
 from sieve_jax.models.buckets import length_bucket
-from sieve_jax.models.layers import KEPT_TAG, keep_for_backward
+from sieve_jax.models.layers import keep_for_backward
 
 
 @pytest.mark.parametrize("tokens", [16, 48])
@@ -34,7 +34,7 @@ def test_a_costly_product_is_kept_for_the_backward_pass_and_its_gradient_is_unch
         y = mark(x @ weight)
         return jnp.square(blockwise(y, y, y, block=16)).sum()
 
-    kept = jax.checkpoint(loss, policy=jax.checkpoint_policies.save_only_these_names(KEPT_TAG))
+    kept = jax.checkpoint(loss, policy=jax.checkpoint_policies.save_only_these_names("costly"))
     ours, plain = jax.grad(kept), jax.grad(lambda x: loss(x, mark=lambda y: y))
     products = [str(jax.make_jaxpr(f)(x)).count("dot_general") for f in (ours, plain)]
     assert products[0] == products[1]

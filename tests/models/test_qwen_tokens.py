@@ -109,10 +109,10 @@ def test_an_episode_has_transformers_ids(folder, chat, form, claim, text):
 )
 def test_tags_are_drafted_and_notes_and_reads_are_not(chat, reply, passes):
     template = np.int32(_reply_template(chat, 3 if reply.startswith(NOTE) else None))
-    fit, guesses, taken = drafts.first_fit(template), [], 0
-    for token in chat.reply(reply):
-        if not guesses:
-            guesses, taken = [*drafts.guess(template, fit, 5).tolist(), None], taken + 1
-        guesses = guesses[1:] if guesses[0] == token else []
-        fit = drafts.next_fit(template, fit, token)
+    fit, left, taken = drafts.first_fit(template), list(chat.reply(reply)), 0
+    while left:
+        guesses = [*drafts.guess(template, fit, 5).tolist(), None]
+        right = next(at for at, token in enumerate(left[:-1] + [-9]) if token != guesses[at])
+        fit = drafts.next_fit(template, fit, right, left[right])
+        left, taken = left[right + 1 :], taken + 1
     assert taken == passes
