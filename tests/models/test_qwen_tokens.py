@@ -112,7 +112,7 @@ def test_tags_are_drafted_and_notes_and_reads_are_not(chat, reply, passes):
     fit, left, taken = drafts.first_fit(template), list(chat.reply(reply)), 0
     while left:
         guesses = [*drafts.guess(template, fit, 5).tolist(), None]
-        right = next(at for at, token in enumerate(left[:-1] + [-9]) if token != guesses[at])
+        right = next(at for at, token in enumerate([*left[:-1], -9]) if token != guesses[at])
         fit = drafts.next_fit(template, fit, right, left[right])
         left, taken = left[right + 1 :], taken + 1
     assert taken == passes
