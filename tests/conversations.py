@@ -17,9 +17,9 @@ from tiny_models import SYSTEM, TURNS
 CONTEXT, REPLY = 256, 12
 
 
-def new_sampler(model, **runtime):
+def new_sampler(model, steady=False, **runtime):
     model = dataclasses.replace(model, runtime=ConfigDict(model.runtime.to_dict() | runtime))
-    return Sampler(model, model.mesh, CONTEXT, REPLY)
+    return Sampler(model, model.mesh, CONTEXT, REPLY, steady)
 
 
 def converse(model, sampler, seeds, temperature=1.0, turns=TURNS, options=lambda seed, turn: {}):

@@ -136,6 +136,7 @@ def _update(model: Model, call: Call, audited: Call, audit: dict[str, int]) -> d
     again = keep.count("inputs") / len(keep)
     found["flops"] *= 2 + again
     found["attention_flops"] *= 1 + again + BACKWARD_ATTENTION
+    assert audit["traded_bytes"] or len(call.cards) == 1
     # The largest batch keeps least, so no other trades more for each token.
     share = call.arguments[3].targets.size / audited.arguments[3].targets.size
     found["link_bytes"] = audit["traded_bytes"] * share * (1 - 1 / len(call.cards))

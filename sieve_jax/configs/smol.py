@@ -27,6 +27,5 @@ def get_config() -> ConfigDict:
     config.sft_verifier.update(batch=4, learning_rate=3e-4)
     config.grpo.update(steps=4, examples=2, learning_rate=2e-5)
     config.runtime.update(page_tokens=256, prefill_tokens=1024, wave=16)
-    config.runtime.cache_tokens = 8 * config.protocol.context  # So 8 requests can share a wave.
     config.runtime.update(draft_tokens=3, feature_cache_gb=1.0, validate_every=0)
     return config

@@ -114,5 +114,5 @@ def describe_forecast(found: dict[str, Any]) -> Iterator[str]:
     yield (
         f"The {found['modelled_hours']} hours are modelled, not measured, for {found['examples']:,} "
         f"training examples at the speed of an {found['card']}. They leave out preparing videos, "
-        "validation and scoring."
+        "encoding frames, validation and scoring."
     )

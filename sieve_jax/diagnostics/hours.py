@@ -16,7 +16,7 @@ from sieve_jax.endpoints.questions import estimated_tokens
 from sieve_jax.evidence.records import Example
 from sieve_jax.memory.budget import Demand
 from sieve_jax.memory.footprint import weight_bytes
-from sieve_jax.models.lora import projection_shapes
+from sieve_jax.models.lora import adapter_shapes
 from sieve_jax.sampling.cache import cache_bytes_a_token
 from sieve_jax.stages.judge import judge_question
 
@@ -87,8 +87,8 @@ class _Pace(NamedTuple):
 
     def forward(self, role: str, tokens: float, products: float = 1, attends: float = 1) -> float:
         spec = self.demand.spec(role).decoder
-        dense = 2 * spec.layers * sum(map(math.prod, projection_shapes(spec).values()))
-        attention = 2 * tokens * spec.layers * spec.heads * spec.head_size
+        dense = 2 * sum(map(math.prod, adapter_shapes(spec).values()))
+        attention = 2 * tokens * len(spec.attention_layers) * spec.heads * spec.head_size
         work = products * dense / _PRODUCTS + attends * attention / _ATTENTION
         return _PADDING * tokens * work / self.card.flops / self.demand.devices.number
 

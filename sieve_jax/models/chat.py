@@ -192,7 +192,8 @@ class Chat:
 
 def _cuts_lines(tokenizer: Any) -> bool:
     """Whether a tokenizer merges nothing across a `_NEW_LINE`, and starts each as it does a text."""
-    if not tokenizer.pre_tokenizer:
+    added = tokenizer.get_added_tokens_decoder().values()
+    if not tokenizer.pre_tokenizer or any("\n" in t.content or t.lstrip or t.rstrip for t in added):
         return False
 
     def pieces(text: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Frames to image tokens. The towers are frozen, so each frame is encoded once and remembered."""
 
 import collections
+import itertools
 import math
 import threading
 from collections.abc import Iterable, Sequence
@@ -14,7 +15,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, UInt8
 
 from sieve_jax.models.buckets import length_bucket, power_bucket
-from sieve_jax.models.images import ImageProcessor, Picture, resized
+from sieve_jax.models.images import RESIZED_KEPT, ImageProcessor, Picture, resized
 from sieve_jax.models.layers import storage_dtype
 from sieve_jax.models.towers import Patches, Tower
 from sieve_jax.parallel import sharding
@@ -46,6 +47,11 @@ class ImageEncoder:
         for picture in pictures:
             if picture not in self._cache:
                 resized(self.processor, picture)
+
+    def expect_later(self, pictures: Iterable[Picture], in_use: Iterable[Picture]) -> None:
+        """`expect`, unless that would hold up pictures `in_use` which have to be encoded again."""
+        if all(picture in self._cache for picture in in_use):
+            self.expect(itertools.islice(pictures, RESIZED_KEPT))
 
     def side_by_side(
         self, pictures: Sequence[Sequence[Picture]], mesh: Mesh

@@ -15,7 +15,7 @@ from sieve_jax.models.spec import ModelSpec
 
 __all__ = ["Picture", "noise_picture"]
 
-_RESIZED_KEPT = 1792  # Over the 1,600 that a step of the paper's can show. They take 1.2 GB.
+RESIZED_KEPT = 2048  # A step of the paper's can show 1,920. They take up to 1.5 GB.
 _RESIZERS = ThreadPoolExecutor(os.cpu_count(), "resize")
 
 
@@ -73,7 +73,7 @@ class ImageProcessor:
         return np.ascontiguousarray(pixels, np.uint8), places
 
 
-@functools.lru_cache(maxsize=_RESIZED_KEPT)
+@functools.lru_cache(maxsize=RESIZED_KEPT)
 def resized(processor: ImageProcessor, picture: Picture) -> Future[tuple[np.ndarray, np.ndarray]]:
     """The picture's `patches`, made on another core. The verifier finds what the agent was shown."""
     return _RESIZERS.submit(processor.patches, picture)

@@ -36,7 +36,8 @@ def sampling_kernel(model: Model) -> str:
     if model.kernel not in KERNELS:
         return "blockwise"
     runtime, replica = model.runtime, sharding.replicas(model.mesh)[0]
-    shape = model.spec.decoder, model.images.dtype, runtime.page_tokens, 1 + runtime.draft_tokens
+    widest = 1 + cached_attention(model.kernel, replica).guesses(1, runtime.draft_tokens)
+    shape = model.spec.decoder, model.images.dtype, runtime.page_tokens, widest
     with _CHECKING:
         return _checked(runtime.attention, model.kernel, replica, *shape)
 

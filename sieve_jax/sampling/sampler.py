@@ -24,14 +24,16 @@ from sieve_jax.sampling.states import SCRAP_SLOT, copy_states, with_states
 __all__ = ["Sampler"]
 
 _PREFILL_ROW_TOKENS = 64  # A prompt is cut into rows this short, so that little is padding.
-_COPIED_A_CALL = _STEADY_ROWS = 8
+_COPIED_A_CALL = 8
+# Of a steady sampler's passes. More would slow a rollout that is alone, which pays for all of them.
+_STEADY_ROWS, _STEADY_CPU_ROWS = 16, 2
 
 
 class Sampler:
     """Holds device memory for as long as it lives.
 
     A batch's shape changes how its rows round. A `steady` sampler has one shape for each program,
-    and room for each rollout's whole context, so that no bit of a reply depends on its neighbours.
+    and never reads a prompt again, so that no bit of a reply depends on its neighbours.
     """
 
     def __init__(
@@ -47,10 +49,11 @@ class Sampler:
         rows = max(1, runtime.prefill_tokens // self._row_tokens)
         self._shapes = attention.prefill_shapes(rows, self._table_width)
         pages, dtype = cache_pages(model, replica, self._table_width), model.images.dtype
-        spec, wave, self._least_rows = model.spec.decoder, runtime.wave, 1
+        spec, wave, self._steady = model.spec.decoder, runtime.wave, steady
+        self._most_rows = wave
         if steady:
-            wave = min(wave, attention.decode_rows(_STEADY_ROWS), (pages - 1) // self._table_width)
-            self._shapes, self._least_rows = self._shapes[-1:], wave
+            most = _STEADY_CPU_ROWS if sharding.platform(replica) == "cpu" else _STEADY_ROWS
+            self._shapes, self._most_rows = self._shapes[-1:], min(wave, most)
         pool = attention.empty_cache(spec, pages, self._page, dtype, replica)
         self._cache = with_states(pool, spec, wave, replica)
         self._scheduler = Scheduler(pages, self._page, reply_tokens, wave, bool(spec.delta))
@@ -63,10 +66,13 @@ class Sampler:
 
         Ask again for each None. A reply that was under way goes on from where it was.
         """
-        groups = self._scheduler.admit(requests)
+        if self._steady:
+            groups = self._scheduler.admit_for_good(requests, self._table_width)
+        else:
+            groups = self._scheduler.admit(requests)
         served = list(itertools.chain(*groups))
         if compiles_ahead() and not self.prefilled:
-            self._compile_ahead(served)
+            self._compile_ahead(served[: self._most_rows])
         openings = collections.defaultdict(list)
         for first, *_ in groups:
             if not self._scheduler.residents[first.rollout].filled:
@@ -74,7 +80,10 @@ class Sampler:
                 openings[first.prompt.ids[:whole_rows]].append(first)
         self._read([(alike, len(ids)) for ids, alike in openings.items()])
         self._read([(group, len(group[0].prompt) - 1) for group in groups])
-        replies = dict(zip(served, self._decode(served), strict=True))
+        replies = dict[Request, Reply | None]()
+        for at in range(0, len(served), self._most_rows):
+            batch = served[at : at + self._most_rows]
+            replies.update(zip(batch, self._decode(batch), strict=True))
         return [replies.get(request) for request in requests]
 
     def release(self, rollout: Hashable) -> None:
@@ -166,7 +175,7 @@ class Sampler:
         return *self._weights, self._cache, *rows, self._attention, width
 
     def _decode_rows(self, count: int) -> int:
-        return self._attention.decode_rows(max(count, self._least_rows))
+        return self._attention.decode_rows(self._most_rows if self._steady else count)
 
     def _residents(self, requests: Sequence[Request]) -> list[Resident]:
         return [self._scheduler.residents[request.rollout] for request in requests]

@@ -64,8 +64,8 @@ class Scheduler:
         waiting, room = list(groups.values()), self._wave
         while waiting and room:
             group = waiting.pop(0)
-            needed = -(-(len(group[0].prompt) + self._reply_tokens) // self._page_tokens)
-            missing = needed - len(self.residents.get(group[0].rollout, Resident()).pages)
+            needed = self._needed(group[0])
+            missing = needed - self._held(group[0])
             # The last rollouts in line give up their pages, and go on in a later wave.
             while (len(self._free) < missing or not self._places(group)) and waiting:
                 self.release(waiting.pop()[0].rollout)
@@ -74,11 +74,21 @@ class Scheduler:
                 break
             admitted.append(group[:fit])
             for request in admitted[-1]:
-                resident = self.residents.setdefault(request.rollout, Resident())
-                if self._slots and resident.slot == SCRAP_SLOT:
-                    resident.slot = self._slots.pop()
-                resident.pages += [self._free.pop() for _ in range(missing)]
+                self._give(request, missing)
             room -= len(admitted[-1])
+        return admitted
+
+    def admit_for_good(self, requests: Sequence[Request], most_pages: int) -> list[list[Request]]:
+        """Like `admit`, but a rollout that lacks pages waits, and none is ever read again.
+
+        The first in line gets the `most_pages` that it could need, so that one can always go on.
+        """
+        admitted = []
+        for place, request in enumerate(requests[: self._wave]):
+            missing = (self._needed(request) if place else most_pages) - self._held(request)
+            if missing <= len(self._free):
+                self._give(request, missing)
+                admitted.append([request])
         return admitted
 
     def release(self, rollout: Hashable) -> None:
@@ -87,6 +97,18 @@ class Scheduler:
             self._free += resident.pages
             if self._slots is not None:
                 self._slots.append(resident.slot)
+
+    def _needed(self, request: Request) -> int:
+        return -(-(len(request.prompt) + self._reply_tokens) // self._page_tokens)
+
+    def _held(self, request: Request) -> int:
+        return len(self.residents.get(request.rollout, Resident()).pages)
+
+    def _give(self, request: Request, pages: int) -> None:
+        resident = self.residents.setdefault(request.rollout, Resident())
+        if self._slots and resident.slot == SCRAP_SLOT:
+            resident.slot = self._slots.pop()
+        resident.pages += [self._free.pop() for _ in range(pages)]
 
     def _places(self, group: Sequence[Request]) -> int:
         """How many of a group have a slot or could have one."""

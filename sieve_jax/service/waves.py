@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Generic, TypeVar
@@ -44,6 +45,8 @@ class Waves(Generic[Asked, Answer]):
         try:
             answers = self._judge([example for example, _ in wave])
         except Exception as error:
+            for cause in filter(None, (error, error.__context__)):
+                traceback.clear_frames(cause.__traceback__)  # They hold the wave's device memory.
             if len(wave) == 1:
                 return wave[0][1].set_exception(error)
         else:
@@ -51,7 +54,5 @@ class Waves(Generic[Asked, Answer]):
             for (_, future), answer in zip(wave, answers, strict=True):
                 future.set_result(answer)
             return
-        # Each is tried alone, so that none fails for its neighbours. Out here, the error no longer
-        # holds the failed wave's device memory.
-        for each in wave:
+        for each in wave:  # Each is tried alone, so that none fails for its neighbours.
             self._play([each])

@@ -65,11 +65,11 @@ def grpo_step(
     ]
 
     with _timed(seconds, "update"):
-        if compiles_ahead():  # The host's cores are then idle while the devices update.
-            _resize_ahead(next(_rounds(training, config, number + 1)), learner.model, rules)
         # Examples come in a random order. A group's rollouts stay together, to share its first turn.
         kept = [i for i, result in enumerate(judged) if result.kept and result.tokens]
         rows = _rows(groups, judged, kept)
+        if compiles_ahead() and number + 1 < settings.steps:  # The host is idle as cards update.
+            _resize_ahead(next(_rounds(training, config, number + 1)), rows, learner.model, rules)
         most_tokens = rules.limits.reads * rules.reply_tokens
         metrics = update(learner, rows, kept, reference, settings, most_tokens)
 
@@ -99,10 +99,12 @@ def _rounds(training: TrainingSet, config: ConfigDict, number: int) -> Iterator[
         yield groups
 
 
-def _resize_ahead(groups: Groups, agent: Model, rules: Rules) -> None:
-    """Starts on every frame that these groups could be shown, so that no rollout waits for one."""
-    for first, *_ in groups.values():
-        agent.images.expect(possible_pictures(first.evidence, rules))
+def _resize_ahead(coming: Groups, rows: dict[int, Row], agent: Model, rules: Rules) -> None:
+    """Starts on every frame that the next step could show, so that no rollout waits for one."""
+    agent.images.expect_later(
+        (p for first, *_ in coming.values() for p in possible_pictures(first.evidence, rules)),
+        (placed.picture for row in rows.values() for placed in row.transcript.tokens.pictures),
+    )
 
 
 def _judge(groups: Groups, verifier: Model, rules: Rules, config: ConfigDict) -> list[Result]:

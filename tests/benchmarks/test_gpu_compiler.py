@@ -11,7 +11,9 @@ from support import ROOT
 LIMITS = {
     "decode": {"host_syncs": 1, "moved_bytes": 0.5e9},
     "prefill": {"host_syncs": 1, "moved_bytes": 16e9},
-    "update": {"moved_bytes": 6e9},  # A copy of the weights would be 14 GB.
+    # A copy of the weights would be 14 GB, and trading again to recompute 19.
+    "update": {"moved_bytes": 7e9, "traded_bytes": 13e9},
+    "host": {"resized_in_rollout": 0},
     "counts": {
         "passes_per_token": 0.6,
         "keys_fetched": 1.3,

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
@@ -18,11 +19,11 @@ from sieve_jax.agent.transcript import transcribe
 from sieve_jax.configs.load import load_config
 from sieve_jax.diagnostics.parity import as_messages
 from sieve_jax.evidence.records import Address, Cell, Evidence, Example, Frame, Slot
-from sieve_jax.models.chat import Chat
+from sieve_jax.models.chat import Chat, _cuts_lines
 from sieve_jax.models.families.qwen3_vl_stand_ins import released_config, write_folder
-from sieve_jax.models.hub import read_spec
+from sieve_jax.models.hub import model_folder, model_spec, read_spec
 from sieve_jax.sampling import drafts
-from support import ROOT
+from support import ROOT, SMOLVLM
 from tiny_models import picture
 
 RULES = Rules.from_config(load_config("fakesv"))
@@ -70,6 +71,36 @@ def test_no_added_token_can_come_from_a_claim_or_a_cell(chat):
 
     assert markup(text) == markup("plain")
     assert not chat.allowed_tokens[151_657:151_669].any()
+
+
+@pytest.mark.parametrize("smol", [False, True])
+def test_lines_that_are_encoded_apart_have_the_ids_of_the_whole_text(chat, smol):
+    chat = Chat(model_folder(SMOLVLM), model_spec(SMOLVLM)) if smol else chat
+    pieces = [*"\n\n\n\n \t\r<>'/.a1s\u0301\u00a0雪", "slot_1", "'s", "'ll", "</a>", "&lt;"]
+    rng = np.random.default_rng(0)
+    texts = ["".join(rng.choice(pieces, 40)) for _ in range(500)]
+    assert [chat.encode(text) for text in texts] == [chat._encode_whole(text) for text in texts]
+    before = chat._line.cache_info().hits
+    chat.encode("<a>\nknown: 1\n</a>"), chat.encode("<a>\nknown: 1\nnew: 2\n</a>")
+    assert chat._line.cache_info().hits - before >= 3
+
+
+@pytest.mark.parametrize(
+    "cuts",
+    [None, pre_tokenizers.ByteLevel(add_prefix_space=True), pre_tokenizers.Metaspace()],
+)
+def test_a_tokenizer_that_does_not_cut_at_lines_gets_whole_texts(cuts):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = cuts
+    assert not _cuts_lines(tokenizer)
+
+
+def test_so_does_one_with_a_token_that_spans_lines():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    assert _cuts_lines(tokenizer)
+    tokenizer.add_tokens(["</overview>\n<budget_state>"])  # As the scratch models have.
+    assert not _cuts_lines(tokenizer)
 
 
 @pytest.mark.parametrize("form", ["full", "compact"])

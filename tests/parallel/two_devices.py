@@ -37,7 +37,8 @@ if __name__ == "__main__":
         ("split", True, 200),
         ("padded", False, 100),
     ]:
-        found = gradient(replicas, rows, packed, split_tokens=split_tokens)
+        room = 1.0 * (name == "split")  # With room given, only some activations are kept.
+        found = gradient(replicas, rows, packed, split_tokens=split_tokens, backward_gb=room)
         saved = (plain["tokens"] - found["tokens"]) / rows[0].shared
         updates[name] = {
             "distance": distance(found, plain),

@@ -1,6 +1,7 @@
 """Who shares a wave, and what a failure costs."""
 
 import threading
+import weakref
 
 import pytest
 
@@ -40,3 +41,23 @@ def test_a_failure_stays_with_the_example_that_caused_it(held):
     assert (before.result(), after.result()) == (0.5, 0.25)
     assert isinstance(culprit.exception(), ZeroDivisionError)
     assert waves.submit(5).result() == 0.2
+
+
+def test_a_failure_holds_nothing_of_its_wave():
+    class Cache:
+        pass
+
+    def fail(_):
+        cache = Cache()
+        made.append(weakref.ref(cache))
+        raise MemoryError
+
+    def explained(examples):
+        try:
+            fail(examples)
+        except MemoryError:
+            raise RuntimeError("Out of memory.") from None
+
+    made = []
+    assert isinstance(Waves(explained, 3).submit(1).exception(), RuntimeError)
+    assert made[0]() is None

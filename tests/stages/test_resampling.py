@@ -5,6 +5,7 @@ import pytest
 
 from sieve_jax import EvidenceStore, Run, Sources, load_run, train
 from sieve_jax.algorithms import ALGORITHMS
+from sieve_jax.models.features import ImageEncoder
 from sieve_jax.stages import grpo_step as stage
 from sieve_jax.stages.grpo_update import grpo_learner
 from sieve_jax.stages.trajectories import TrainingSet
@@ -63,6 +64,16 @@ def test_it_trains_on_the_first_mixed_groups_and_samples_no_round_too_many(step)
 def test_a_step_follows_from_its_number(step):
     first, other, again = (step(number)[0] for number in (1, 0, 1))
     assert first == again and [r.id for r in first] != [r.id for r in other]
+
+
+def test_on_an_accelerator_the_next_step_s_frames_are_resized_during_the_update(step, monkeypatch):
+    asked, plain = [], {"grpo__algorithm": "sieve", "grpo__filter": False, "grpo__steps": 2}
+    monkeypatch.setattr(stage, "compiles_ahead", lambda: True)
+    monkeypatch.setattr(ImageEncoder, "expect_later", lambda _, some, __: asked.append(set(some)))
+    _, (*_, rows) = step(0, **plain), step(1, **plain)
+    shown = {placed.picture for row in rows for placed in row.transcript.tokens.pictures}
+    (ahead,) = asked  # No step follows the last.
+    assert shown and shown <= ahead
 
 
 def test_it_gives_up_when_no_group_is_mixed(step):
