@@ -60,6 +60,7 @@ def spoken(folder, seconds, *sentences):
     return sound
 
 
+@pytest.mark.slow
 def test_each_stretch_is_transcribed_in_its_own_language(extractor, write_clip, tmp_path):
     spanish = 0.5, "es", "Buenos días, hoy tenemos mucho trabajo."
     sound = spoken(tmp_path, 9, spanish, (5, "en", "The library will open again on Monday."))
@@ -237,6 +238,7 @@ def test_a_tiny_or_black_video_is_one_slot_without_text(extractor, write_clip, c
     assert [len(cell.texts + cell.frames) for cell in slot.cells] == [0, 0, context, 1]
 
 
+@pytest.mark.slow
 def test_seventy_shots_in_forty_seconds_give_ten_slots(extractor, write_clip):
     lengths = [2, 9, 6, 7, 4, 6, 6] * 10
     frames = [f for seed, n in enumerate(lengths) for f in [scene(seed, size=(128, 32))] * n]
@@ -255,11 +257,11 @@ def clip(extractor, shared_data):
     ("name", "slots", "seconds", "portrait"),
     [
         ("flower.webm", 1, 5, False),
-        ("rabbit_figurine.webm", 2, 7.8, False),
+        pytest.param("rabbit_figurine.webm", 2, 7.8, False, marks=pytest.mark.slow),
         ("no_duration.webm", 1, 4.9, False),
         ("phone_rotated_hevc10.mp4", 1, 2.6, True),
         ("phone_three_frames.mp4", 1, 0.1, True),
-        ("rooftop.mp4", 3, 17.1, False),
+        pytest.param("rooftop.mp4", 3, 17.1, False, marks=pytest.mark.slow),
         ("bbb_first_pts_10s.mp4", 1, 4, False),
     ],
 )
@@ -280,6 +282,7 @@ def test_the_cartoon_has_its_known_shots_a_title_card_and_no_speech(clip):
     assert not any(texts(evidence, ASR))
 
 
+@pytest.mark.slow
 def test_fast_dialogue_does_not_loop(clip):
     said = " ".join(words(clip("his_girl_friday.mp4")))
     assert "stolen the crown jewel" in said and len(said) < 200
