@@ -89,8 +89,7 @@ def scoring_bytes(model: ModelSpec, tokens: int, size: int, runtime: ConfigDict)
 def sampler_bytes(model: ModelSpec, runtime: ConfigDict, size: int, context: int = 32_768) -> int:
     """Beside the cache: a layer at work on a prefill, with its keys or scores; a wave's logits."""
     spec, tokens, shards = model.decoder, runtime.prefill_tokens, runtime.model_shards
-    rows = power_bucket(runtime.wave, 32 if size == 2 else 8)  # 16 rows get twice the guesses.
-    logits = 4 * (8 + runtime.draft_tokens) * rows * spec.vocabulary
+    logits = 4 * (8 + runtime.draft_tokens) * power_bucket(runtime.wave, 8) * spec.vocabulary
     if size == 2:
         layer = cache_bytes_a_token(spec, size, shards) // len(spec.attention_layers)
         gathered = _HISTORIES * context * layer + tokens * 3 * size * (

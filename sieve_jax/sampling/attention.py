@@ -36,8 +36,7 @@ def sampling_kernel(model: Model) -> str:
     if model.kernel not in KERNELS:
         return "blockwise"
     runtime, replica = model.runtime, sharding.replicas(model.mesh)[0]
-    widest = 1 + cached_attention(model.kernel, replica).guesses(1, runtime.draft_tokens)
-    shape = model.spec.decoder, model.images.dtype, runtime.page_tokens, widest
+    shape = model.spec.decoder, model.images.dtype, runtime.page_tokens, 1 + runtime.draft_tokens
     with _CHECKING:
         return _checked(runtime.attention, model.kernel, replica, *shape)
 

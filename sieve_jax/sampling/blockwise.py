@@ -32,9 +32,6 @@ class BlockwiseAttention:
         """Padding attends too, so the last rollouts of a wave get a small batch."""
         return 2 if count <= 2 else power_bucket(count, 8)
 
-    def guesses(self, rows: int, wanted: int) -> int:
-        return wanted
-
     def prefill_shapes(self, rows: int, pages: int) -> list[BatchShape]:
         """Any row may be of another rollout, and the loop ends at the last page in use."""
         return [BatchShape(each, each, each, pages) for each in (rows, max(1, rows // 4))]

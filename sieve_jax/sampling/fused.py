@@ -40,10 +40,6 @@ class FusedAttention:
         """A GPU multiplies this many rows in the time that it takes to read the weights."""
         return power_bucket(count, 16)
 
-    def guesses(self, rows: int, wanted: int) -> int:
-        """The smallest batch has time for twice the tokens a row, and it serves the longest wait."""
-        return 2 * wanted + 1 if wanted and rows <= self.decode_rows(1) else wanted
-
     def prefill_shapes(self, rows: int, pages: int) -> list[BatchShape]:
         """A history of so many pages is gathered for every run, so long ones get few runs.
 

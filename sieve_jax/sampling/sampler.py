@@ -170,8 +170,7 @@ class Sampler:
         rows = decoding_rows(
             self._model, requests, self._residents(requests), table, self._reply_tokens
         )
-        drafts = self._model.runtime.draft_tokens * any(r.template for r in requests)
-        width = 1 + self._attention.guesses(table[0], drafts)
+        width = 1 + self._model.runtime.draft_tokens * any(r.template for r in requests)
         return *self._weights, self._cache, *rows, self._attention, width
 
     def _decode_rows(self, count: int) -> int:
