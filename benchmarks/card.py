@@ -41,8 +41,8 @@ _CASE = {
     "rollout_only": False,
 }
 _SMALL = {
-    "agent.model": "Qwen/small",
-    "verifier.model": "Qwen/small",
+    "agent.model": "Qwen/Qwen3-VL-small",
+    "verifier.model": "Qwen/Qwen3-VL-small",
     "protocol.frame_pixels": 8192,
     "protocol.thumbnail_pixels": 4096,
     "runtime.attention": "cudnn_emulated",
@@ -65,7 +65,7 @@ def main() -> int:
     record({})
     signal.signal(signal.SIGALRM, stop)
     signal.setitimer(signal.ITIMER_REAL, 60 * given.minutes)
-    stand_ins.RELEASED["Qwen/small"] = 2, 32, 64, 16, True, (2, 64, 64, [0])
+    stand_ins.RELEASED["Qwen/Qwen3-VL-small"] = 2, 32, 64, 16, True, (2, 64, 64, [0])
     config = load_config("fakesv", _SMALL if given.small else {})
     workload = dataclasses.replace(ONE_CARD, groups=(0, 1), rollouts=2) if given.small else ONE_CARD
     with tempfile.TemporaryDirectory() as folder:

@@ -23,6 +23,8 @@ def test_the_peers_agree_with_us_on_a_qwen_agent_and_verifier(qwen_folder, tmp_p
         f"--config.verifier.model={write_qwen(tmp_path, tied=True)}",
         "--config.protocol.frame_pixels=4096",
         "--config.protocol.thumbnail_pixels=2048",
+        "--config.protocol.reply_tokens=256",  # Nearly every letter is a token here.
+        "--config.protocol.context=16384",
     )
     assert done.returncode == 0, done.stderr[-3000:]
     found = json.loads(done.stdout)
