@@ -32,9 +32,7 @@ def start(
         os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    gc.set_threshold(
-        100_000
-    )  # Each full collection walks millions of objects, and stops all threads.
+    gc.set_threshold(100_000)  # A full collection walks millions of objects, and stops all threads.
     _silence_abandoned_arrays()
     _keep_freed_memory()
     _use_whole_vectors()

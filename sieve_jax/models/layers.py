@@ -18,7 +18,8 @@ __all__ = ["LayerNorm", "Linear", "einsum", "from_storage", "storage_dtype"]
 
 Stack = tuple[int, ...]
 Rotation = tuple[Array, Array]  # Cosines and sines.
-_EMULATES = (_CPU := Path("/proc/cpuinfo")).exists() and "bf16" not in _CPU.read_text()
+_CPU = Path("/proc/cpuinfo")
+_LACKS_BFLOAT16 = _CPU.exists() and "bf16" not in _CPU.read_text()
 
 
 def placeholder(*shape: int) -> nnx.Param[Any]:
@@ -68,15 +69,12 @@ def einsum(subscripts: str, a: Array, b: Array) -> Array:
     """A product that is summed and returned in float32, which is also the CPU's fast path.
 
     A CPU without instructions for bfloat16 multiplies half as fast again in float32, unless one
-    operand is so much the larger that widening it is most of the work.
+    operand is so much the larger that widening it is most of the work. Widened operands have no
+    gradient, so callers write their own backward pass.
     """
+    emulated = _LACKS_BFLOAT16 and jax.default_backend() == "cpu"
     alike = max(a.size, b.size) <= 16 * min(a.size, b.size)
-    if (
-        a.dtype == b.dtype == jnp.bfloat16
-        and alike
-        and jax.default_backend() == "cpu"
-        and _EMULATES
-    ):
+    if emulated and alike and a.dtype == b.dtype == jnp.bfloat16:
         a, b = ((x.view(jnp.uint16).astype(jnp.uint32) << 16).view(jnp.float32) for x in (a, b))
     return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
 
