@@ -163,6 +163,7 @@ def test_vertical_and_scrolling_text_read_as_a_person_reads_them(extractor, writ
     assert set(*texts(found, OCR)) == {"大桥今晚关闭 请大家绕行", ticker}
 
 
+@pytest.mark.slow
 def test_hands_and_half_a_word_are_no_evidence(extractor, write_clip, shared_data):
     from data_prep.decode import av
 
@@ -273,6 +274,7 @@ def test_real_clips_without_speech(clip, name, slots, seconds, portrait):
     assert (height > width) is portrait
 
 
+@pytest.mark.slow
 def test_the_cartoon_has_its_known_shots_a_title_card_and_no_speech(clip):
     evidence = clip("big_buck_bunny_30s.webm")
     starts = [round(slot.start * 24) for slot in evidence.slots]
@@ -309,6 +311,7 @@ def test_narration_over_music_starts_at_seven_seconds(extractor, footage_of):
     assert first.start == pytest.approx(7, abs=0.6)
 
 
+@pytest.mark.slow
 def test_shot_scores_are_those_of_the_librarys_own_windows(extractor, footage_of):
     import torch
 

@@ -75,6 +75,7 @@ def lowered():
     return json.loads(subprocess.check_output([sys.executable, script], env=os.environ | env))
 
 
+@pytest.mark.slow
 def test_every_program_lowers_for_cuda_and_tpu_with_no_quadratic_array(lowered):
     assert len(lowered["programs"]) == 24
     for name, program in lowered["programs"].items():
@@ -82,6 +83,7 @@ def test_every_program_lowers_for_cuda_and_tpu_with_no_quadratic_array(lowered):
         assert program == {"kernel": fused, "huge": []}, name
 
 
+@pytest.mark.slow
 def test_the_budget_bounds_what_the_compiler_allocates(lowered):
     for name, (budget, compiler) in lowered["memory"].items():
         assert compiler <= budget, name

@@ -101,6 +101,7 @@ def four_devices(flags, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_two_processes_of_which_one_stops_at_turn_one(four_devices, alone):
     assert_same_run(four_devices, alone)
     assert len(read_metrics(four_devices / "grpo")) == 1

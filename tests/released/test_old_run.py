@@ -98,6 +98,7 @@ def test_a_cut_file_of_it_is_refused(old, tmp_path):
         path.write_bytes(whole)
 
 
+@pytest.mark.slow
 def test_it_trains_on(old):
     def stamps():
         earlier = [old / step / "step.json" for step in path_to("grpo", opened(old).config)[1:-1]]

@@ -78,6 +78,7 @@ def test_a_sweep_shares_shards_and_resumes(
     assert "input.my_terms.py:wordiness" in sieve("ablate", *flags, status=2)
 
 
+@pytest.mark.slow
 def test_a_new_seed_and_no_notes_train_only_what_they_change(
     sieve, tiny_run, tmp_path, monkeypatch
 ):

@@ -25,6 +25,7 @@ from support import SMOLVLM, launch, stored_arrays, tiny_config
 from tiny_models import SYSTEM, picture
 
 
+@pytest.mark.slow
 def test_no_stage_learns_from_val_or_test(tiny_run, tmp_path):
     """With other claims and labels there, every trained weight comes out the same."""
     store = EvidenceStore(tiny_run / "evidence")
